@@ -1,0 +1,38 @@
+"""queuety_celery at its default settings, with PyMySQL, on one prefork worker and no beat."""
+
+from functools import cache
+
+from celery import Celery
+
+from benchmarks import load
+from queuety_celery import Queuety, step
+
+app = Celery("on_queuety", broker=load.BROKER)
+queuety = Queuety(app, database_url=load.DATABASE)
+
+
+@step
+def add_key(state):
+    i = len(state) - 1
+    return {f"k{i}": i}
+
+
+@step
+def add_last_key(state):
+    load.done()
+    return add_key(state)
+
+
+@cache
+def chain(steps):
+    builder = queuety.workflow(f"chain{steps}")
+    for _ in range(steps - 1):
+        builder = builder.then(add_key)
+    return builder.then(add_last_key)
+
+
+if __name__ == "__main__":
+    load.measure(
+        [load.celery_worker("benchmarks.on_queuety")],
+        chain=lambda steps: chain(steps).dispatch({"user": 1}),
+    )
