@@ -49,7 +49,7 @@ define require
 endef
 
 servers:
-	$(call require,MariaDB,$(QUEUETY_TEST_MYSQLD) mariadbd mysqld,mariadb-server,mariadb)
+	$(call require,MariaDB,$(QUEUETY_TEST_MYSQLD) mariadbd mysqld,mariadb-server-core mariadb-client-core,mariadb)
 	$(call require,Redis,redis-server,redis-server,redis)
 
 postgresql:
