@@ -1,0 +1,76 @@
+"""Durable workflows for teams that already run Celery."""
+
+import threading
+from typing import TYPE_CHECKING, Any
+
+from .broker.configuration import make_app
+from .builder import WorkflowBuilder
+from .client import Queuety
+from .definition.model import END
+from .definition.options import Priority
+from .definition.registry import step
+from .engine.status import WorkflowState, WorkflowSummary
+from .errors import (
+    ConfigurationError,
+    DatabaseUnavailable,
+    DefinitionError,
+    Failure,
+    IdempotencyConflict,
+    InvalidArgument,
+    InvalidTransition,
+    PermanentError,
+    QueuetyError,
+    RetryLater,
+    UnstorableValue,
+    WorkflowCancelled,
+    WorkflowFailed,
+    WorkflowNotFound,
+)
+from .store.workflows import WorkflowStatus
+from .worker.context import StepContext, current_step
+
+if TYPE_CHECKING:
+    from celery import Celery
+
+    app: Celery
+    queuety: Queuety
+
+__all__ = [
+    "END",
+    "ConfigurationError",
+    "DatabaseUnavailable",
+    "DefinitionError",
+    "Failure",
+    "IdempotencyConflict",
+    "InvalidArgument",
+    "InvalidTransition",
+    "PermanentError",
+    "Priority",
+    "Queuety",
+    "QueuetyError",
+    "RetryLater",
+    "StepContext",
+    "UnstorableValue",
+    "WorkflowBuilder",
+    "WorkflowCancelled",
+    "WorkflowFailed",
+    "WorkflowNotFound",
+    "WorkflowState",
+    "WorkflowStatus",
+    "WorkflowSummary",
+    "current_step",
+    "step",
+]
+
+_building = threading.Lock()
+
+
+def __getattr__(name: str) -> Any:
+    """`app` and `queuety`, the ready-made pair, are built when first asked for."""
+    if name not in ("app", "queuety"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    with _building:
+        if name not in globals():
+            ready = Queuety(make_app())
+            globals().update(app=ready.app, queuety=ready)
+    return globals()[name]

@@ -1,0 +1,105 @@
+"""What `Queuety(app)` adds to a Celery app: three tasks, a beat entry and a worker bootstep."""
+
+import logging
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from celery import Celery, bootsteps
+
+from ..errors import QueuetyError
+from ..settings import Settings
+from ..store.transaction import Hint
+from .hints import MARKER, RECONCILE, RUN
+from .runtime import Runtime
+
+log = logging.getLogger("queuety_celery")
+
+_A_YEAR = 366 * 86_400
+# An option left unset would come from the host's settings. Leases do the recovering, and a step's own
+# `timeout` does the limiting.
+_TASK_OPTIONS = {
+    "shared": False,
+    "ignore_result": True,
+    "store_errors_even_if_ignored": False,
+    "track_started": False,
+    "acks_late": False,
+    "retry_on_worker_lost": False,
+    "rate_limit": 0,
+    "soft_time_limit": _A_YEAR,
+    "time_limit": _A_YEAR,
+}
+
+
+class AttemptFailed(QueuetyError):
+    """Makes a failed attempt show as a failed task. The failure itself is already committed."""
+
+
+def bind(app: Celery, runtime: Callable[[], Runtime], settings: Callable[[], Settings]) -> None:
+    def run(hint: list[int]) -> str:
+        report = runtime().runner.run(Hint(hint[0], hint[1], hint[2]))
+        if failure := report.failure:
+            raise AttemptFailed(f"Workflow {hint[0]}: {failure}\n\n{failure.traceback or ''}".rstrip())
+        return ", ".join(f"{label} #{workflow_id}" for workflow_id, label in report.ran) or "nothing to do"
+
+    def marker(queue: str, sent_at: int) -> str:
+        return f"re-sent {runtime().reconciler.marker_arrived(queue, sent_at)} hints"
+
+    def reconcile() -> str:
+        return "made a pass" if runtime().reconciler.tick(by_beat=True) else "no pass was due"
+
+    def schedule(**_: Any) -> None:
+        entry = {
+            "task": RECONCILE,
+            "schedule": settings().reconcile_seconds,
+            "options": {"ignore_result": True},
+        }
+        app.conf.beat_schedule = {**app.conf.beat_schedule, RECONCILE: entry}
+
+    for name, function in {RUN: run, MARKER: marker, RECONCILE: reconcile}.items():
+        app.task(name=name, **_TASK_OPTIONS)(function)
+    app.steps["worker"].add(_stand_in(runtime))
+    # Again on finalising, in case the host has assigned its own schedule since.
+    app.on_after_configure.connect(schedule, weak=False)
+    app.on_after_finalize.connect(schedule, weak=False)
+    if app.configured:
+        schedule()
+
+
+def _stand_in(runtime: Callable[[], Runtime]) -> type[Any]:
+    class StandIn(bootsteps.StartStopStep):  # type: ignore[misc]
+        """Reconciles when beat does not. In a thread, because the worker's timer must not block."""
+
+        label = "Queuety"
+        requires = ("celery.worker.components:Pool",)
+
+        def __init__(self, worker: Any, **options: Any) -> None:
+            super().__init__(worker, **options)
+            self._stopped = threading.Event()
+
+        def start(self, worker: Any) -> None:
+            threading.Thread(
+                target=self._reconcile, args=[runtime()], name="queuety-stand-in", daemon=True
+            ).start()
+
+        def stop(self, worker: Any) -> None:
+            self._stopped.set()
+
+        terminate = stop
+
+        def _reconcile(self, parts: Runtime) -> None:
+            period = pause = parts.engine.settings.reconcile_seconds
+            while not self._stopped.is_set():
+                try:
+                    parts.reconciler.tick(by_beat=False)
+                    pause = period / 5
+                except Exception as error:
+                    log.error(
+                        "The reconciler could not make its pass: %s",
+                        error,
+                        exc_info=not isinstance(error, QueuetyError),
+                    )
+                    pause = period
+                self._stopped.wait(pause)
+
+    return StandIn

@@ -1,0 +1,98 @@
+"""Sending hints. It never raises and never takes long: the reconciler makes up for what is not sent."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from celery import Celery
+
+from ..processes import PerProcess
+from ..settings import Settings
+from ..store.transaction import Hint
+from ..worker.reconciler import HORIZON_PERIODS
+from .alarms import Alarms
+
+log = logging.getLogger("queuety_celery")
+
+RUN, MARKER, RECONCILE = "queuety.run", "queuety.marker", "queuety.reconcile"
+
+_SOCKET_SECONDS = 0.3
+_SKIP_SECONDS = 1.0
+_TRANSPORT_OPTIONS = {
+    "max_retries": 0,
+    **dict.fromkeys(("socket_timeout", "socket_connect_timeout"), _SOCKET_SECONDS),  # Redis
+    **dict.fromkeys(("read_timeout", "write_timeout"), _SOCKET_SECONDS),  # AMQP
+}
+
+
+class HintSender:
+    def __init__(self, app: Celery, settings: Settings) -> None:
+        self._app = app
+        self._horizon = HORIZON_PERIODS * settings.reconcile_seconds
+        # Connections of our own: the app's pool has no time-outs, and blocks for ever once exhausted.
+        self._idle: PerProcess[deque[Any]] = PerProcess(deque)
+        self._alarms = PerProcess(lambda: Alarms(self.send))
+        self._skip_until = 0.0
+
+    def send(self, hints: Sequence[Hint]) -> None:
+        for hint in hints:
+            if not hint.delay:
+                shown = f"(workflow_id={hint.workflow_id})"
+                self._publish(RUN, [list(hint[:3])], hint.queue, shadow=hint.label, argsrepr=shown)
+            elif hint.delay <= self._horizon:
+                self._alarms.get().set(hint)
+
+    def send_marker(self, queue: str, sent_at: int) -> None:
+        self._publish(MARKER, [queue, sent_at], queue)
+
+    def close(self) -> None:
+        idle = self._idle.get()
+        with suppress(IndexError):
+            while True:
+                _discard(idle.pop())
+
+    def _publish(self, task: str, args: list[Any], queue: str, **options: Any) -> None:
+        if time.monotonic() < self._skip_until:
+            return
+        if queue:
+            options["queue"] = queue
+        idle = self._idle.get()
+        try:
+            producer = idle.pop()
+        except IndexError:
+            producer = None
+        try:
+            producer = producer or self._connect()
+            # A marker must travel the same way as the hints, so both are routed under one name.
+            self._app.send_task(
+                task,
+                args,
+                route_name=RUN,
+                producer=producer,
+                retry=False,
+                ignore_result=True,
+                add_to_parent=False,
+                **options,
+            )
+        except Exception as error:
+            self._skip_until = time.monotonic() + _SKIP_SECONDS
+            log.warning("A hint was not sent, so the reconciler will send it: %r", error)
+            if producer:
+                _discard(producer)
+            self.close()
+        else:
+            idle.append(producer)
+
+    def _connect(self) -> Any:
+        connection = self._app.connection_for_write(
+            connect_timeout=_SOCKET_SECONDS, heartbeat=0, transport_options=_TRANSPORT_OPTIONS
+        )
+        return self._app.amqp.Producer(connection, auto_declare=False)
+
+
+def _discard(producer: Any) -> None:
+    with suppress(Exception):
+        producer.connection.collect(socket_timeout=_SOCKET_SECONDS)

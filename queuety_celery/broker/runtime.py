@@ -1,0 +1,69 @@
+"""The working parts, wired to a Celery app or to none."""
+
+import threading
+import time
+from collections.abc import Sequence
+
+from celery import Celery
+
+from ..definition import registry
+from ..definition.model import HandlerRef
+from ..definition.registry import Handler
+from ..engine.core import Engine
+from ..settings import Settings
+from ..store.database import Database
+from ..store.transaction import Hint
+from ..worker import drain
+from ..worker.reconciler import Reconciler
+from ..worker.runner import Runner
+from .hints import HintSender
+from .host import CeleryHost
+
+
+class Runtime:
+    def __init__(self, app: Celery | None, settings: Settings) -> None:
+        self._app = app
+        self._sender = HintSender(app, settings) if app else None
+        self._local = threading.local()
+        self.engine = Engine(Database(settings, self._send_hints), self.find_handler)
+        self.runner = Runner(self.engine, CeleryHost())
+        self.reconciler = Reconciler(self.engine, self._send_marker)
+
+    def find_handler(self, ref: HandlerRef) -> Handler | None:
+        return registry.find(ref.name)
+
+    def run_until_idle(self) -> int:
+        outer, self._local.draining = self._draining, True
+        try:
+            return drain.run_until_idle(self.runner, self.reconciler)
+        finally:
+            self._local.draining = outer
+
+    def pause(self, seconds: float) -> None:
+        """What a caller does between two looks at a workflow."""
+        if not (self._eager and self.run_until_idle()):
+            time.sleep(seconds)
+
+    def close(self) -> None:
+        self.engine.database.close()
+        if self._sender:
+            self._sender.close()
+
+    @property
+    def _eager(self) -> bool:
+        return bool(self._app and self._app.conf.task_always_eager)
+
+    @property
+    def _draining(self) -> bool:
+        return getattr(self._local, "draining", False)
+
+    def _send_hints(self, hints: Sequence[Hint]) -> None:
+        if self._eager:
+            if not self._draining:  # The loop further up the stack will find these jobs.
+                self.run_until_idle()
+        elif self._sender:
+            self._sender.send(hints)
+
+    def _send_marker(self, queue: str, sent_at: int) -> None:
+        if self._sender:
+            self._sender.send_marker(queue, sent_at)

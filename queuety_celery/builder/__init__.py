@@ -1,0 +1,5 @@
+"""The fluent builder."""
+
+from .workflow import WorkflowBuilder
+
+__all__ = ["WorkflowBuilder"]

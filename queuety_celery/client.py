@@ -1,0 +1,116 @@
+"""`Queuety`: the one object that an application holds."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from celery import Celery
+
+from .broker.binding import bind
+from .broker.runtime import Runtime
+from .builder import WorkflowBuilder
+from .definition import checks
+from .definition.checks import Duration
+from .definition.model import Definition
+from .engine import control, results
+from .engine.core import Engine
+from .engine.status import WorkflowState, WorkflowSummary, summaries
+from .engine.status import status as read_status
+from .engine.turn import not_found
+from .errors import InvalidArgument
+from .settings import Settings, check_names, read_settings
+from .store.workflows import WorkflowStatus
+
+WorkflowId = int | str
+
+
+class Queuety:
+    """Durable workflows on a Celery app or, without one, in this process.
+
+    It opens no connection until first use.
+    """
+
+    def __init__(self, app: Celery | None = None, **settings: Any) -> None:
+        if isinstance(app, str):
+            raise InvalidArgument(
+                "The first argument is a Celery app. For a URL, use Queuety(database_url=...)."
+            )
+        check_names(settings)
+        self.app = app
+        self._keywords = settings
+        self._parts: dict[str, Runtime] = {}
+        if app is not None:
+            bind(app, lambda: self._runtime, self._read_settings)
+
+    def workflow(self, name: str) -> WorkflowBuilder:
+        """Begin a definition."""
+        return WorkflowBuilder(lambda: self._engine, Definition(name=checks.name(name, "A workflow's name")))
+
+    def workflow_status(self, workflow_id: WorkflowId) -> WorkflowState:
+        return self._engine.database.read(lambda tx: read_status(self._engine, tx, _id(workflow_id)))
+
+    def list_workflows(
+        self,
+        *,
+        status: WorkflowStatus | str | None = None,
+        name: str | None = None,
+        idempotency_key: str | None = None,
+        parent: WorkflowId | None = None,
+        limit: int = 50,
+        before: WorkflowId | None = None,
+    ) -> list[WorkflowSummary]:
+        """Newest first. For the next page, pass the last id as `before`."""
+        bad = InvalidArgument
+        filters = {
+            "status": None if status is None else checks.choice(status, WorkflowStatus, "status", error=bad),
+            "name": None if name is None else checks.name(name, "name", error=bad),
+            "key": None
+            if idempotency_key is None
+            else checks.name(idempotency_key, "idempotency_key", error=bad),
+            "parent": None if parent is None else _id(parent),
+            "before": None if before is None else _id(before),
+            "limit": checks.count(limit, "limit", error=bad),
+        }
+        return self._engine.database.read(lambda tx: summaries(self._engine, tx, **filters))
+
+    def result(self, workflow_id: WorkflowId, timeout: Duration | None = None) -> dict[str, Any]:
+        """Wait for the final state. Raises `WorkflowFailed`, `WorkflowCancelled` or `TimeoutError`."""
+        seconds = None if timeout is None else checks.seconds(timeout, "timeout", error=InvalidArgument)
+        return results.wait_for_result(self._engine, _id(workflow_id), seconds, self._runtime.pause)
+
+    def retry_workflow(self, workflow_id: WorkflowId) -> None:
+        """Go on from the failed step, with fresh attempts."""
+        control.steer(self._engine, _id(workflow_id))
+
+    def run_until_idle(self) -> int:
+        """Run every due job in this process, and return how many ran."""
+        return self._runtime.run_until_idle()
+
+    @property
+    def settings(self) -> Settings:
+        return self._engine.settings
+
+    def close(self) -> None:
+        """Close this process's idle connections. The next call opens new ones."""
+        if runtime := self._parts.get("runtime"):
+            runtime.close()
+
+    def _read_settings(self) -> Settings:
+        return read_settings(self._keywords, {} if self.app is None else self.app.conf)
+
+    @property
+    def _runtime(self) -> Runtime:
+        # setdefault picks one winner among racing threads, with no lock for a fork to inherit.
+        return self._parts.get("runtime") or self._parts.setdefault(
+            "runtime", Runtime(self.app, self._read_settings())
+        )
+
+    @property
+    def _engine(self) -> Engine:
+        return self._runtime.engine
+
+
+def _id(value: object) -> int:
+    if (workflow_id := checks.workflow_id(value)) is None:
+        raise not_found(f"{value!r:.80}")
+    return workflow_id

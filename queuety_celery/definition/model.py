@@ -1,0 +1,146 @@
+"""A definition and its steps, as they are stored.
+
+A user's value in a description is kept as JSON text, so that descriptions stay frozen. A field named
+`bound` holds a per-run value: it is stored with the workflow, outside the definition and its hash.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any, Final, NamedTuple
+
+import msgspec
+
+from .. import codec
+from .options import Options
+
+END: Final = "__end__"
+
+
+class Description(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
+    pass
+
+
+class HandlerRef(Description, frozen=True):
+    """A handler by name, with the options that the builder call gave it."""
+
+    name: str
+    options: Options = Options()
+
+    @property
+    def short_name(self) -> str:
+        return self.name.rpartition(".")[2] or self.name
+
+
+class BaseStep(Description, frozen=True, kw_only=True, tag_field="kind", tag=str.lower):
+    name: str
+    compensation: HandlerRef | None = None
+
+    @property
+    def kind(self) -> str:
+        return str(self.__struct_config__.tag)
+
+    @property
+    def opening_call(self) -> HandlerRef | None:
+        """The handler to run, for a step that begins with that and needs nothing but the state."""
+        return None
+
+    def handler_for(self, index: int | None) -> HandlerRef | None:
+        """The handler of the item or branch `index`, or else of the step itself."""
+        return self.opening_call
+
+    def jumps(self) -> tuple[str | None, ...]:
+        """The step names that this step refers to."""
+        return ()
+
+    def children(self) -> tuple[Definition, ...]:
+        return ()
+
+
+class Call(BaseStep, frozen=True):
+    handler: HandlerRef
+    result_key: str | None = None
+
+    @property
+    def opening_call(self) -> HandlerRef:
+        return self.handler
+
+
+Step = Call
+
+
+class Budget(Description, frozen=True):
+    max_transitions: int | None = None
+    max_for_each_items: int = 100_000
+    max_state_bytes: int | None = None
+    max_started_workflows: int | None = None
+    must_complete_within: float | None = None
+
+
+class Stored(NamedTuple):
+    hash: str
+    text: str
+    bound: str | None
+
+
+class Definition(Description, frozen=True, dict=True, tag_field="kind", tag="workflow"):
+    name: str
+    steps: tuple[Step, ...] = ()
+    defaults: Options = Options()
+    version: str | None = None
+    budget: Budget = Budget()
+    prune_state_after: int | None = None
+    compensate_on_failure: bool = False
+    on_cancel: HandlerRef | None = None
+    on_failure: HandlerRef | None = None
+
+    @cached_property
+    def positions(self) -> dict[str, int]:
+        return {step.name: position for position, step in enumerate(self.steps)} | {END: len(self.steps)}
+
+    @cached_property
+    def family(self) -> dict[str, Definition]:
+        """This definition and all those inside it, by hash."""
+        members = {self.stored.hash: self}
+        for child in self.children():
+            members |= child.family
+        return members
+
+    def children(self) -> Iterator[Definition]:
+        return (child for step in self.steps for child in step.children())
+
+    def step_name(self, position: int) -> str | None:
+        return self.steps[position].name if position < len(self.steps) else None
+
+    @cached_property
+    def stored(self) -> Stored:
+        bound: list[str] = []
+
+        def set_aside(value: str) -> str:
+            bound.append(value)
+            return ""
+
+        document = _map_bound(msgspec.to_builtins(self), set_aside)
+        text = json.dumps(document, sort_keys=True, separators=(",", ":"))
+        return Stored(hashlib.sha256(text.encode()).hexdigest(), text, codec.dumps(bound) if bound else None)
+
+    @classmethod
+    def parse(cls, text: str, bound: str | None = None) -> Definition:
+        document = codec.loads(text)
+        if bound:
+            values = iter(codec.loads(bound))
+            document = _map_bound(document, lambda _: next(values))
+        return msgspec.convert(document, cls)
+
+
+def _map_bound(node: Any, swap: Callable[[str], str]) -> Any:
+    if isinstance(node, dict):
+        return {
+            key: swap(node[key]) if key == "bound" else _map_bound(node[key], swap) for key in sorted(node)
+        }
+    if isinstance(node, list | tuple):
+        return [_map_bound(item, swap) for item in node]
+    return node

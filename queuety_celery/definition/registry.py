@@ -1,0 +1,104 @@
+"""`@step`, and the registry that it fills. Nothing but what is registered here is ever called."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar, Unpack, overload
+
+from ..errors import DefinitionError
+from . import checks
+from .options import Options, StepOptions, parse_options
+
+Target = TypeVar("Target", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True, slots=True)
+class Handler:
+    """The user's code, as this process knows it."""
+
+    name: str
+    target: Callable[..., Any]
+    options: Options
+
+
+_by_name: dict[str, Handler] = {}
+_by_target: dict[int, Handler] = {}
+
+
+@overload
+def step(target: Target, /) -> Target: ...
+@overload
+def step(
+    *, name: str | None = None, aliases: Iterable[str] = (), **options: Unpack[StepOptions]
+) -> Callable[[Target], Target]: ...
+def step(
+    target: Any = None, /, *, name: str | None = None, aliases: Iterable[str] = (), **options: Any
+) -> Any:
+    """Register a function, an `async def` or a class with a `handle` method, and return it unchanged.
+
+    It is known by `module.qualname`, or by `name`. `aliases` keeps old names alive for workflows in flight.
+    """
+    parsed = parse_options(options)
+    old_names = [aliases] if isinstance(aliases, str) else list(aliases)
+
+    def register(target: Target) -> Target:
+        _check_target(target, name)
+        handler = Handler(_qualified_name(target) if name is None else name, target, parsed)
+        names = [checks.name(each, "A step's name") for each in (handler.name, *old_names)]
+        for each in names:
+            _check_free(each, target)
+        _by_name.update(dict.fromkeys(names, handler))
+        _by_target[id(target)] = handler
+        return target
+
+    return register if target is None else register(target)
+
+
+def find(name: str) -> Handler | None:
+    return _by_name.get(name)
+
+
+def find_target(target: object) -> Handler | None:
+    return _by_target.get(id(target))
+
+
+def _check_target(target: Any, name: str | None) -> None:
+    if not callable(target):
+        raise DefinitionError(f"@step takes a function or a class, not {target!r}. For a name, use name=.")
+    if inspect.isclass(target) and not callable(getattr(target, "handle", None)):
+        raise DefinitionError(f"The step class {target.__qualname__} needs a method handle(self, state).")
+    if inspect.isgeneratorfunction(target) or inspect.isasyncgenfunction(target):
+        raise DefinitionError(f"{target.__qualname__} is a generator. To stream, derive from StreamingStep.")
+    if name is None and getattr(target, "__name__", "<lambda>") == "<lambda>":
+        raise DefinitionError(f"{target!r} has no name of its own. Give it one: step(name='...')(handler).")
+
+
+def _check_free(name: str, target: object) -> None:
+    # The same code may register twice: a reloaded module, or a script that is also imported.
+    taken = _by_name.get(name)
+    if taken and _qualified_name(taken.target) != _qualified_name(target):
+        raise DefinitionError(
+            f"The step name {name!r} already belongs to {_qualified_name(taken.target)}. Choose another."
+        )
+
+
+def _qualified_name(target: Any) -> str:
+    named = target if hasattr(target, "__qualname__") else type(target)
+    module = _script_module() if named.__module__ in ("__main__", "__mp_main__") else named.__module__
+    return f"{module}.{named.__qualname__}"
+
+
+def _script_module() -> str:
+    """The name under which a worker would import the running script."""
+    main = sys.modules["__main__"]
+    if spec := getattr(main, "__spec__", None):
+        return str(spec.name)
+    if not (file := getattr(main, "__file__", None)):
+        return "__main__"
+    path = Path(file).absolute()
+    parts = [path.stem]
+    while ((path := path.parent) / "__init__.py").exists() and path != Path.cwd():
+        parts.insert(0, path.name)
+    return ".".join(parts)

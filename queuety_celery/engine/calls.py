@@ -1,0 +1,94 @@
+"""What becomes of a job: which handler it runs, with what, and what its end does to the workflow."""
+
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from ..codec import Json
+from ..definition.model import Definition, HandlerRef
+from ..errors import Failure
+from ..store import history, jobs
+from ..store.jobs import Job, Reason
+from ..store.transaction import Hint, Transaction
+from . import advance, ending
+from .outcomes import Raised, Returned, Woken
+from .steps import kind_of
+from .turn import Snapshot, Turn
+
+
+def handler_of(definition: Definition, job: Job) -> HandlerRef:
+    ref = definition.steps[job.position].handler_for(job.index)
+    assert ref, "a job is only ever made for a handler"
+    return ref
+
+
+def arguments(snapshot: Snapshot, job: Job, tx: Transaction) -> list[str]:
+    step = snapshot.definition.steps[job.position]
+    return kind_of(step).arguments(step, snapshot, job, tx)
+
+
+def accept(definition: Definition, job: Job, value: Any) -> tuple[Json, str | None]:
+    step = definition.steps[job.position]
+    return kind_of(step).accept(step, job, value)
+
+
+def may_start(snapshot: Snapshot, job: Job) -> bool:
+    return not (snapshot.workflow.paused or snapshot.workflow.outcome)
+
+
+def hand_back(turn: Turn, job: Job, *, delay: float = 0, reason: Reason | None = None) -> None:
+    """Give up a claim without spending its attempt."""
+    _release(turn, replace(job, attempts=job.attempts - 1), delay, reason)
+
+
+def postpone(turn: Turn, job: Job, delay: float) -> None:
+    hand_back(turn, job, delay=delay, reason="retry")
+    _log(turn, job, history.Event.POSTPONED, {"retry_in": delay})
+
+
+def returned(turn: Turn, event: Returned) -> None:
+    turn.finish(event.job)
+    advance.deliver(turn, event)
+
+
+def raised(turn: Turn, job: Job, failure: Failure, seconds: float, retry_in: float | None) -> None:
+    """Record a failed attempt. `retry_in` is None if it was the last."""
+    failure = msgspec.structs.replace(failure, attempts=job.attempts)
+    details = {"error": msgspec.to_builtins(failure), "seconds": round(seconds, 6), "retry_in": retry_in}
+    _log(turn, job, history.Event.ATTEMPT_FAILED, details)
+    if retry_in is None:
+        turn.finish(job)
+        advance.deliver(turn, Raised(job, failure))
+    else:
+        _release(turn, job, retry_in, "retry")
+
+
+def wake(turn: Turn, hint: Hint) -> Job | None:
+    """Run a job that has no handler, if it is still there and due."""
+    if not (job := jobs.due_wake(turn.tx, hint)):
+        return None
+    if turn.workflow.paused:
+        jobs.park(turn.tx, job)
+        return job
+    jobs.delete(turn.tx, job.workflow_id, job.slot)
+    if turn.workflow.outcome:
+        ending.wind_down(turn)
+    elif turn.workflow.entered:
+        advance.deliver(turn, Woken(job))
+    else:
+        advance.enter(turn)
+    return job
+
+
+def _release(turn: Turn, job: Job, delay: float, reason: Reason | None) -> None:
+    if turn.workflow.outcome:
+        turn.finish(job)
+        ending.wind_down(turn)
+    else:
+        jobs.release(turn.tx, job, delay=delay, reason=reason, parked=turn.workflow.paused)
+
+
+def _log(turn: Turn, job: Job, event: history.Event, details: dict[str, Any]) -> None:
+    details = {"role": job.role.value, "index": job.index, "attempt": job.attempts} | details
+    history.append(turn.tx, job.workflow_id, event, job.position, job.visit, details)

@@ -1,0 +1,23 @@
+"""What every part of the engine is handed."""
+
+from collections.abc import Callable
+
+from ..definition.model import Definition, HandlerRef
+from ..definition.options import Options, overlay
+from ..definition.registry import Handler
+from ..store.database import Database
+from ..store.definitions import Definitions
+
+
+class Engine:
+    def __init__(self, database: Database, find_handler: Callable[[HandlerRef], Handler | None]) -> None:
+        self.database = database
+        self.settings = database.settings
+        self.definitions = Definitions(database)
+        self.find_handler = find_handler
+
+    def options(self, ref: HandlerRef, definition: Definition) -> Options:
+        """The builder call wins, then the decorator (if this process knows it), then the workflow."""
+        if handler := self.find_handler(ref):
+            return overlay(ref.options, handler.options, definition.defaults)
+        return overlay(ref.options, definition.defaults)

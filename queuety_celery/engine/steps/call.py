@@ -1,0 +1,28 @@
+"""`then`: run one handler."""
+
+from typing import Any
+
+from ...codec import Json, prepare
+from ...definition.model import Call
+from ...store.jobs import Job, Role
+from ..outcomes import Done, Event, Fail, Outcome, Raised, Returned, Wait
+from ..turn import Turn
+from .kind import Kind, accept_output, next_step
+
+
+class CallKind(Kind[Call]):
+    def enter(self, step: Call, turn: Turn) -> Outcome:
+        turn.call(step.handler, Role.STEP)
+        return Wait()
+
+    def resume(self, step: Call, turn: Turn, event: Event) -> Outcome | None:
+        if isinstance(event, Returned):
+            return Done(event.value, event.goto, event.details)
+        return Fail(event.failure) if isinstance(event, Raised) else None
+
+    def accept(self, step: Call, job: Job, value: Any) -> tuple[Json, str | None]:
+        if step.result_key is None:
+            return accept_output(value)
+        return {step.result_key: prepare(value, "output")}, next_step(value) if isinstance(
+            value, dict
+        ) else None

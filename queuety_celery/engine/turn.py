@@ -1,0 +1,201 @@
+"""A turn: what one transaction does to one workflow."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from .. import codec
+from ..codec import Json
+from ..definition.model import Definition, HandlerRef, Step
+from ..definition.options import RANKS, Options
+from ..errors import GuardrailExceeded, WorkflowNotFound
+from ..store import history, jobs, links, workflows
+from ..store.jobs import CALL, Job, Role
+from ..store.transaction import Statement, Transaction
+from ..store.workflows import Loaded, Workflow
+from .core import Engine
+
+
+@dataclass(slots=True)
+class Snapshot:
+    """A workflow at one revision. A turn changes it in place, so a turn that fails must discard it."""
+
+    workflow: Workflow
+    revision: int
+    definition: Definition
+    state_text: str | None = None
+    state: dict[str, Json] | None = None
+
+    @classmethod
+    def of(cls, engine: Engine, tx: Transaction, loaded: Loaded) -> Snapshot:
+        return cls(loaded.workflow, loaded.revision, engine.definitions.of(tx, loaded.workflow), loaded.state)
+
+    @classmethod
+    def load(cls, engine: Engine, tx: Transaction, workflow_id: int, *, lock: bool = False) -> Snapshot:
+        if not (loaded := workflows.load(tx, workflow_id, lock=lock)):
+            raise not_found(workflow_id)
+        return cls.of(engine, tx, loaded)
+
+
+class Taker(Protocol):
+    """A worker that may go straight on with the next job, instead of hinting it."""
+
+    def token_for(self, ref: HandlerRef, options: Options) -> int | None: ...
+
+
+class Turn:
+    def __init__(self, engine: Engine, tx: Transaction, snapshot: Snapshot) -> None:
+        self.engine = engine
+        self.tx = tx
+        self.snapshot = snapshot
+        self.workflow = snapshot.workflow
+        self.definition = snapshot.definition
+        self.taker: Taker | None = None
+        self.taken: Job | None = None
+        self.refused = False  # A handler returned, and its step failed all the same.
+        self.still_running: frozenset[int] = frozenset()
+        self._record = workflows.encode(self.workflow)
+        self._standing = self._how_it_stands()
+        self._state_changed = False
+        self._lock: Statement | None = None
+        self._finished: tuple[Job, Statement] | None = None
+
+    @classmethod
+    def lock(cls, engine: Engine, tx: Transaction, workflow_id: int) -> Turn:
+        return cls(engine, tx, Snapshot.load(engine, tx, workflow_id, lock=True))
+
+    @classmethod
+    def resume(cls, engine: Engine, tx: Transaction, snapshot: Snapshot) -> Turn:
+        """Go on from a snapshot without reading it again. If it is stale, `Conflict` ends the turn."""
+        turn = cls(engine, tx, snapshot)
+        turn._lock = workflows.lock_at(tx, snapshot.workflow.id, snapshot.revision)
+        return turn
+
+    def close(self) -> Turn:
+        snapshot, record = self.snapshot, workflows.encode(self.workflow)
+        if record != self._record or self._state_changed:
+            state = snapshot.state_text if self._state_changed else None
+            workflows.save(self.tx, self.workflow, record, snapshot.revision, state)
+            snapshot.revision += 1
+            if self._lock and not self._lock.sent:  # The save takes the same lock and makes the same check.
+                self.tx.supersede(self._lock)
+        if self._how_it_stands() != self._standing:
+            # A waiter records its link and then reads us under a shared lock; we hold our lock and then
+            # read the links. So one of the two always sees the other.
+            for waiter_id, queue, priority in links.waiters(self.tx, self.workflow.id):
+                label = f"{self.definition.name}.waiter"
+                wake = Job(
+                    waiter_id, jobs.wake_slot(), 0, 0, Role.LOOK, label, queue, priority, self.workflow.id
+                )
+                jobs.add(self.tx, wake)
+        return self
+
+    def _how_it_stands(self) -> tuple[object, ...]:
+        return self.workflow.outcome, self.workflow.cleanup in ("draining", "running")
+
+    @property
+    def step(self) -> Step:
+        return self.definition.steps[self.workflow.position]
+
+    @property
+    def state(self) -> dict[str, Json]:
+        """In stored form, and read only when asked for. Change it through `set_state`."""
+        snapshot = self.snapshot
+        if snapshot.state is None:
+            snapshot.state_text = snapshot.state_text or workflows.state(self.tx, self.workflow.id)
+            snapshot.state = codec.loads(snapshot.state_text)
+        return snapshot.state
+
+    @property
+    def state_limit(self) -> int:
+        return min(self.engine.settings.max_state_bytes, self.definition.budget.max_state_bytes or 2**63)
+
+    def fitted(self, state: dict[str, Json]) -> str:
+        text = codec.dumps(state)
+        if len(text) > self.state_limit:
+            raise GuardrailExceeded(
+                f"The state would take {len(text):,} bytes, and max_state_bytes allows {self.state_limit:,}. "
+                "Keep large data elsewhere, or drop old keys with prune_state_after()."
+            )
+        return text
+
+    def set_state(self, state: dict[str, Json]) -> None:
+        self.snapshot.state_text = self.fitted(state)
+        self.snapshot.state = state
+        self._state_changed = True
+
+    def log(
+        self, event: history.Event, details: dict[str, Any] | None = None, data: str | None = None
+    ) -> None:
+        history.append(
+            self.tx, self.workflow.id, event, self.workflow.position, self.workflow.visit, details, data
+        )
+
+    def finish(self, job: Job) -> None:
+        """Remove a job. Unless its lease is still held, `Conflict` ends the turn."""
+        self._finished = job, jobs.finish(self.tx, job)
+
+    def call(
+        self,
+        ref: HandlerRef,
+        role: Role,
+        slot: int = CALL,
+        *,
+        place: tuple[int, int] | None = None,
+        since: int | None = None,
+        only_if_taken: bool = False,
+    ) -> bool:
+        """Add a job that runs a handler. `place` is its visit and position, if not the current ones."""
+        if slot in self.still_running:
+            return True
+        options = self.engine.options(ref, self.definition)
+        token = None
+        if self.taker and not self.taken and not self.workflow.paused:
+            token = self.taker.token_for(ref, options)
+        if only_if_taken and not token:
+            return False
+        job = new_job(self.workflow, self.definition, role, slot, options, place)
+        if token:
+            self.taken, job.token, job.attempts = job, token, 1
+        lease = self.engine.settings.lease_seconds
+        if self._finished and not self._finished[1].sent and self._finished[0].slot == slot:
+            jobs.succeed(self.tx, self._finished[0], job, lease)
+            self.tx.supersede(self._finished[1])
+            self._finished = None
+        else:
+            jobs.add(self.tx, job, since=since, lease=lease)
+        return True
+
+    def wake(self, role: Role = Role.LOOK, slot: int | None = None, *, at: int | None = None) -> None:
+        """Leave this workflow a job that runs no handler."""
+        jobs.add(self.tx, new_job(self.workflow, self.definition, role, slot or jobs.wake_slot()), at=at)
+
+    def tell(self, workflow_id: int, role: Role) -> None:
+        """A turn changes one workflow. To affect another, it leaves that one a job."""
+        job = new_job(self.workflow, self.definition, role, jobs.wake_slot())
+        job.workflow_id, job.label = workflow_id, f"{self.definition.name}.{role}"
+        jobs.add(self.tx, job)
+
+
+def new_job(
+    workflow: Workflow,
+    definition: Definition,
+    role: Role,
+    slot: int,
+    options: Options | None = None,
+    place: tuple[int, int] | None = None,
+) -> Job:
+    visit, position = place or (workflow.visit, workflow.position)
+    options = options or definition.defaults
+    what = (
+        role if role in (Role.ON_CANCEL, Role.ON_FAILURE, Role.DEADLINE) else definition.step_name(position)
+    )
+    label = f"{definition.name}.{what or 'end'}"
+    return Job(workflow.id, slot, visit, position, role, label, options.queue or "", RANKS[options.priority])
+
+
+def not_found(workflow_id: object) -> WorkflowNotFound:
+    return WorkflowNotFound(
+        f"There is no workflow {workflow_id}. Check the id; it may also have been purged."
+    )

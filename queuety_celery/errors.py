@@ -1,0 +1,133 @@
+"""Every error that the package raises, and the two that handlers raise to steer a retry."""
+
+from __future__ import annotations
+
+import traceback
+from datetime import timedelta
+from typing import Self
+
+import msgspec
+
+_MAX_MESSAGE = 2_000
+_MAX_TRACEBACK = 16_000
+
+
+class Failure(msgspec.Struct, frozen=True):
+    """Why an attempt, a step or a workflow failed. Its size is bounded, whatever was raised."""
+
+    type: str
+    message: str
+    traceback: str | None = None
+    step: str | None = None
+    attempts: int = 0
+
+    @classmethod
+    def of(cls, error: BaseException) -> Self:
+        # TracebackException survives a __str__ that raises.
+        report = traceback.TracebackException.from_exception(error)
+        trace = "".join(_shorten(part, _MAX_MESSAGE) for part in report.format())
+        return cls(type(error).__name__, _shorten(str(report), _MAX_MESSAGE), _shorten(trace, _MAX_TRACEBACK))
+
+    def __str__(self) -> str:
+        return f"{self.type}: {self.message}"
+
+
+def _shorten(text: str, limit: int) -> str:
+    if len(text) > limit:
+        text = f"{text[: limit // 2]} [{len(text) - limit:,} characters left out] {text[-limit // 2 :]}"
+    return text.encode(errors="backslashreplace").decode()
+
+
+class QueuetyError(Exception):
+    """The root of every error in this package."""
+
+
+class ConfigurationError(QueuetyError):
+    """A setting, the database server or the schema is not as it must be."""
+
+
+class DatabaseUnavailable(QueuetyError):
+    """The database could not be reached in time."""
+
+
+class DefinitionError(QueuetyError, ValueError):
+    """A workflow or a step is described wrongly."""
+
+
+class InvalidArgument(QueuetyError, ValueError):
+    """A call was given a value that it cannot use."""
+
+
+class UnstorableValue(QueuetyError, ValueError):
+    """A value would not come back from the database as it went in, or is too large."""
+
+
+class WorkflowNotFound(QueuetyError, LookupError):
+    """No workflow has this id."""
+
+
+class InvalidTransition(QueuetyError):
+    """The workflow's status does not allow this call."""
+
+
+class _AboutWorkflow(QueuetyError):
+    def __init__(self, message: str, workflow_id: int, *details: object) -> None:
+        super().__init__(message, workflow_id, *details)
+        self.workflow_id = workflow_id
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class IdempotencyConflict(_AboutWorkflow):
+    """The key was used before, for `workflow_id`, with other data."""
+
+
+class WorkflowCancelled(_AboutWorkflow):
+    """The workflow `workflow_id` was cancelled."""
+
+
+class WorkflowFailed(_AboutWorkflow):
+    """The workflow `workflow_id` failed; `error` says where and why."""
+
+    def __init__(self, message: str, workflow_id: int, error: Failure) -> None:
+        super().__init__(message, workflow_id, error)
+        self.error = error
+
+
+class ResultTimeout(QueuetyError, TimeoutError):
+    """The workflow did not finish while the caller waited. It goes on regardless."""
+
+
+class PermanentError(QueuetyError):
+    """Raise this in a handler to fail without retries."""
+
+
+class RetryLater(QueuetyError):
+    """Raise this in a handler to run again after `seconds`, without spending an attempt."""
+
+    def __init__(self, seconds: float | timedelta) -> None:
+        super().__init__(seconds)
+        self.seconds = seconds.total_seconds() if isinstance(seconds, timedelta) else float(seconds)
+        if not 0 <= self.seconds < 1e10:
+            raise InvalidArgument(f"RetryLater takes a delay of zero or more seconds, not {seconds!r}.")
+
+
+class StepError(PermanentError):
+    """A step cannot go on with what it found or what its handler returned."""
+
+
+class GuardrailExceeded(StepError):
+    """A workflow reached one of its limits."""
+
+
+class WaitTimeout(StepError):
+    """A wait ran out of time and has no `on_timeout`."""
+
+
+class StepTimeout(QueuetyError, TimeoutError):
+    """An attempt ran past its `timeout`."""
+
+
+class WorkerLost(QueuetyError):
+    """The worker that ran an attempt stopped renewing its lease."""

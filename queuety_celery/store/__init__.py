@@ -1,0 +1,1 @@
+"""All the SQL: the tables, the statements by table, transactions and migrations."""

@@ -1,0 +1,55 @@
+"""What a database error means for the transaction that met it."""
+
+import sqlite3
+from enum import Enum, auto
+
+from sqlalchemy import exc
+
+
+class Fault(Enum):
+    CONTENTION = auto()  # Try again on the same connection.
+    AWAY = auto()  # Try again on a new one. A COMMIT under way may or may not have landed.
+    REFUSED = auto()  # The server will not let us in until somebody changes something.
+
+
+class Conflict(Exception):
+    """A guarded statement matched no row: somebody else came first."""
+
+
+_BY_CODE = {
+    **dict.fromkeys((1020, 1205, 1213), Fault.CONTENTION),
+    **dict.fromkeys((0, 1040, 1047, 1053, 1152, 1158, 1159, 1160, 1161, 1203, 1226, 1317), Fault.AWAY),
+    **dict.fromkeys((1927, 2002, 2003, 2005, 2006, 2013, 2014, 2026, 2045, 2055, 4031), Fault.AWAY),
+    **dict.fromkeys((1290, 1792, 1836), Fault.AWAY),  # Read-only: a failover has moved the primary.
+    **dict.fromkeys((1044, 1045, 1049, 1130, 1142, 1698), Fault.REFUSED),
+}
+_BY_SQLITE_CODE = {
+    sqlite3.SQLITE_BUSY: Fault.CONTENTION,
+    sqlite3.SQLITE_LOCKED: Fault.CONTENTION,
+    sqlite3.SQLITE_CANTOPEN: Fault.REFUSED,
+    sqlite3.SQLITE_NOTADB: Fault.REFUSED,
+    sqlite3.SQLITE_READONLY: Fault.REFUSED,
+}
+
+
+def driver_error(error: BaseException) -> BaseException:
+    return error.orig if isinstance(error, exc.DBAPIError) and error.orig else error
+
+
+def mysql_code(error: BaseException) -> int | None:
+    error = driver_error(error)
+    if not type(error).__module__.startswith(("pymysql", "MySQLdb")):
+        return None
+    # PyMySQL reports a broken conversation with a message and no number.
+    if error.args and isinstance(error.args[0], int):
+        return error.args[0]
+    return 0 if type(error).__name__ in ("InternalError", "InterfaceError", "OperationalError") else None
+
+
+def classify(error: BaseException) -> Fault | None:
+    if isinstance(error, exc.TimeoutError):  # Every pooled connection is busy.
+        return Fault.CONTENTION
+    if isinstance(cause := driver_error(error), sqlite3.Error):
+        return _BY_SQLITE_CODE.get(getattr(cause, "sqlite_errorcode", 0) & 0xFF)
+    code = mysql_code(error)
+    return None if code is None else _BY_CODE.get(code)

@@ -1,0 +1,273 @@
+"""The jobs table: live work only.
+
+A job is `timed` until a hint is on its way, then `hinted`, then `leased`; or `parked` by a pause.
+Jobs are changed one at a time, by primary key. A scan could wait for a neighbouring row that a
+caller's open transaction has inserted.
+"""
+
+import secrets
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, Literal, NamedTuple
+
+from .sql import SECOND, Sql, micros, unpack
+from .transaction import Hint, Row, Statement, Transaction
+from .workflows import Loaded, decode
+
+# A job's slot says what it is for. Items and branches count up from 0, and wake jobs, of which any
+# number may be waiting, lie at random below these three.
+CALL, TIMER, DEADLINE = -1, -2, -3
+
+Reason = Literal["retry", "limit", "handler"]
+
+
+class Role(StrEnum):
+    # These run a handler, under a lease.
+    STEP = "step"
+    ITEM = "item"
+    REDUCER = "reducer"
+    COMPENSATION = "compensation"
+    ON_CANCEL = "on_cancel"
+    ON_FAILURE = "on_failure"
+    # These run none. Each is one transaction, so it needs no lease.
+    LOOK = "look"
+    DEADLINE = "deadline"
+    CANCEL = "cancel"
+    CANCEL_ALL = "cancel_all"
+    RETRY = "retry"
+
+
+@dataclass(slots=True)
+class Job:
+    workflow_id: int
+    slot: int
+    visit: int
+    position: int
+    role: Role
+    label: str
+    queue: str  # Empty for wherever Celery routes it.
+    priority: int
+    subject: int | None = None  # The workflow that a wake job is about.
+    attempts: int = 0
+    passes: int = 0  # How often a worker has handed it back unstarted.
+    token: int | None = None
+
+    @property
+    def index(self) -> int | None:
+        return self.slot if self.slot >= 0 else None
+
+    def hint(self, delay: float = 0.0) -> Hint:
+        return Hint(self.workflow_id, self.slot, self.visit, self.queue, self.label, delay)
+
+
+class Claimed(NamedTuple):
+    job: Job
+    lateness: float
+    loaded: Loaded
+
+
+class Live(NamedTuple):
+    slot: int
+    role: str
+    phase: str
+    due_at: int
+    reason: Reason | None
+    progress: str | None
+
+
+_JOB = "workflow_id = :workflow_id AND slot = :slot"
+_HELD = _JOB + " AND token = :token AND visit = :visit"
+_FREE = "token = NULL, lease_until = NULL, resends = 0, hinted_at = {now}"
+_COLUMNS = "j.position, j.role, j.label, j.queue, j.priority, j.subject, j.attempts, j.passes"
+
+_INSERT = Sql("""
+    INSERT INTO {jobs} (workflow_id, slot, visit, position, role, subject, label, queue, priority,
+                        phase, due_at, hinted_at, attempts, token, lease_until)
+    VALUES (:workflow_id, :slot, :visit, :position, :role, :subject, :label, :queue, :priority,
+            :phase, COALESCE(:due_at, {now}), {now}, :attempts, :token, {now} + :lease)
+""")
+_SUCCEED = (
+    "UPDATE {jobs} SET visit = :next_visit, position = :position, role = :role, label = :label, "
+    "priority = :priority, passes = 0, reason = NULL, progress = NULL, "
+)
+_SUCCEED_LEASED = Sql(_SUCCEED + "attempts = 1, lease_until = {now} + :lease WHERE " + _HELD)
+_SUCCEED_HINTED = Sql(
+    _SUCCEED + "attempts = 0, queue = :queue, phase = 'hinted', due_at = {now}, " + _FREE + " WHERE " + _HELD
+)
+_CLAIM = Sql(f"""
+    UPDATE {{jobs}}
+    SET phase = 'leased', token = :token, lease_until = {{now}} + :lease, attempts = attempts + 1,
+        reason = NULL
+    WHERE {_JOB} AND visit = :visit AND phase IN ('timed', 'hinted') AND due_at <= {{now}}
+""")
+_CLAIMED = f"""
+    SELECT {_COLUMNS}, {{now}} - j.due_at, w.record, w.revision %s
+    FROM {{jobs}} j JOIN {{workflows}} w ON w.id = j.workflow_id WHERE {_HELD}
+"""
+_CLAIMED_CALL, _CLAIMED_ITEM = Sql(_CLAIMED % ", w.state"), Sql(_CLAIMED % "")
+_DUE_WAKE = Sql(f"SELECT {_COLUMNS} FROM {{jobs}} j WHERE {_JOB} AND visit = :visit AND due_at <= {{now}}")
+_FINISH = Sql("DELETE FROM {jobs} WHERE " + _HELD)
+_RELEASE = Sql(f"""
+    UPDATE {{jobs}}
+    SET phase = :phase, due_at = COALESCE(:due_at, due_at), reason = :reason, attempts = :attempts,
+        passes = :passes, queue = :queue, priority = :priority, {_FREE}
+    WHERE {_HELD}
+""")
+_RENEW = Sql("UPDATE {jobs} SET lease_until = {now} + :lease WHERE " + _JOB + " AND token = :token")
+_FENCE = Sql("UPDATE {jobs} SET progress = COALESCE(:progress, progress) WHERE " + _HELD)
+_STILL_WANTED = Sql(
+    f"SELECT w.status FROM {{jobs}} j JOIN {{workflows}} w ON w.id = j.workflow_id WHERE {_HELD}"
+)
+_DELETE = Sql("DELETE FROM {jobs} WHERE " + _JOB)
+_DELETE_UNLEASED = Sql(_DELETE.text + " AND token IS NULL")
+_PARK = Sql("UPDATE {jobs} SET phase = 'parked' WHERE " + _JOB)
+_PARKED = Sql("""
+    SELECT slot, visit, queue, label, due_at FROM {jobs}
+    WHERE workflow_id = :workflow_id AND phase = 'parked'
+""")
+_UNPARK = Sql("UPDATE {jobs} SET phase = :phase, " + _FREE + " WHERE " + _JOB)
+_LIVE = Sql(f"""
+    SELECT slot, role, phase, due_at, reason, progress FROM {{jobs}}
+    WHERE workflow_id = :workflow_id AND slot >= {DEADLINE} ORDER BY slot LIMIT :limit
+""")
+
+
+def new_token() -> int:
+    return secrets.randbits(63)
+
+
+def wake_slot() -> int:
+    return DEADLINE - 1 - secrets.randbits(52)
+
+
+def add(
+    tx: Transaction, job: Job, *, at: int | None = None, since: int | None = None, lease: float = 0
+) -> None:
+    """Insert a job that falls due `at` some time, or has been due `since` one, or is due now."""
+    delay = max(at - tx.now, 0) / SECOND if at else 0
+    tx.run(
+        _INSERT,
+        **_identity(job),
+        **_purpose(job),
+        subject=job.subject,
+        queue=job.queue.encode(),
+        phase="leased" if job.token else "timed" if delay else "hinted",
+        due_at=at or since,
+        attempts=job.attempts,
+        lease=micros(lease) if job.token else None,
+    )
+    if not job.token:
+        tx.hints.append(job.hint(delay))
+
+
+def succeed(tx: Transaction, finished: Job, job: Job, lease: float) -> None:
+    """Finish one job and add the next in a single fenced write, by reusing the row."""
+    if job.token:
+        tx.expect(
+            _SUCCEED_LEASED, **_identity(finished), **_purpose(job), next_visit=job.visit, lease=micros(lease)
+        )
+    else:
+        queue = job.queue.encode()
+        tx.expect(_SUCCEED_HINTED, **_identity(finished), **_purpose(job), next_visit=job.visit, queue=queue)
+        tx.hints.append(job.hint())
+
+
+def claim(tx: Transaction, hint: Hint, token: int, lease: float) -> Statement:
+    """Lease a due job, and read it with its workflow. Safe to repeat with the same token."""
+    job = {"workflow_id": hint.workflow_id, "slot": hint.slot, "visit": hint.visit, "token": token}
+    tx.run(_CLAIM, **job, lease=micros(lease))
+    return tx.run(_CLAIMED_CALL if hint.slot == CALL else _CLAIMED_ITEM, **job)
+
+
+def claimed(hint: Hint, token: int, row: Row) -> Claimed:
+    lateness, record, revision, *state = row[8:]
+    loaded = Loaded(decode(hint.workflow_id, record), revision, unpack(state[0]) if state else None)
+    return Claimed(_job(hint, row, token), lateness / SECOND, loaded)
+
+
+def due_wake(tx: Transaction, hint: Hint) -> Job | None:
+    row = tx.row(_DUE_WAKE, workflow_id=hint.workflow_id, slot=hint.slot, visit=hint.visit)
+    return _job(hint, row, None) if row else None
+
+
+def finish(tx: Transaction, job: Job) -> Statement:
+    return tx.expect(_FINISH, **_identity(job))
+
+
+def release(
+    tx: Transaction, job: Job, *, delay: float = 0, reason: Reason | None = None, parked: bool = False
+) -> None:
+    """Give up a lease, and store `job` as it now stands."""
+    tx.expect(
+        _RELEASE,
+        **_identity(job),
+        phase="parked" if parked else "timed" if delay else "hinted",
+        due_at=tx.now + micros(delay) if delay else None,
+        reason=reason,
+        attempts=job.attempts,
+        passes=job.passes,
+        queue=job.queue.encode(),
+        priority=job.priority,
+    )
+    if not parked:
+        tx.hints.append(job.hint(delay))
+
+
+def renew(tx: Transaction, job: Job, lease: float) -> None:
+    tx.run(_RENEW, **_identity(job), lease=micros(lease))
+
+
+def fence(tx: Transaction, job: Job, progress: str | None = None) -> None:
+    """Make the rest of the transaction conditional on the lease."""
+    tx.expect(_FENCE, **_identity(job), progress=progress)
+
+
+def holder_status(tx: Transaction, job: Job) -> str | None:
+    """The status of the job's workflow, or None if the lease is gone."""
+    row = tx.row(_STILL_WANTED, **_identity(job))
+    return row[0] if row else None
+
+
+def delete(tx: Transaction, workflow_id: int, slot: int, *, spare_leased: bool = False) -> None:
+    tx.run(_DELETE_UNLEASED if spare_leased else _DELETE, workflow_id=workflow_id, slot=slot)
+
+
+def park(tx: Transaction, job: Job) -> None:
+    tx.run(_PARK, workflow_id=job.workflow_id, slot=job.slot)
+
+
+def unpark(tx: Transaction, workflow_id: int) -> None:
+    for slot, visit, queue, label, due_at in tx.rows(_PARKED, workflow_id=workflow_id):
+        delay = max(due_at - tx.now, 0) / SECOND
+        tx.run(_UNPARK, workflow_id=workflow_id, slot=slot, phase="timed" if delay else "hinted")
+        tx.hints.append(Hint(workflow_id, slot, visit, queue.decode(), label.decode(), delay))
+
+
+def live(tx: Transaction, workflow_id: int, limit: int = 2**31) -> list[Live]:
+    """A workflow's calls and timers."""
+    return [Live(*row) for row in tx.rows(_LIVE, workflow_id=workflow_id, limit=limit)]
+
+
+def _identity(job: Job) -> dict[str, Any]:
+    return {"workflow_id": job.workflow_id, "slot": job.slot, "visit": job.visit, "token": job.token}
+
+
+def _purpose(job: Job) -> dict[str, Any]:
+    label = job.label.encode()
+    return {"position": job.position, "role": job.role.value, "label": label, "priority": job.priority}
+
+
+def _job(hint: Hint, row: Row, token: int | None) -> Job:
+    position, role, label, queue, priority, subject, attempts, passes = row[:8]
+    return Job(
+        *hint[:3],
+        position,
+        Role(role),
+        label.decode(),
+        queue.decode(),
+        priority,
+        subject,
+        attempts,
+        passes,
+        token,
+    )

@@ -1,0 +1,114 @@
+"""Looking across all jobs. A lane is the jobs of one phase, queue and priority, in order of due time.
+
+Every query probes lanes by equality, so none slows down as sleeping workflows pile up. They read
+without locks; what they find is then changed by primary key, skipping what is locked.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from .jobs import CALL
+from .sql import SECOND, Sql, micros
+from .transaction import Hint, Row, Transaction
+
+
+class Lane(NamedTuple):
+    phase: str
+    queue: str
+    priority: int
+    first_due: int
+
+
+class Expired(NamedTuple):
+    hint: Hint
+    token: int
+    position: int
+    attempts: int
+
+
+_HINT = "workflow_id, slot, visit, queue, label, due_at"
+_LANE = "phase = :phase AND queue = :queue AND priority = :priority AND due_at <= :due_by"
+_JOB = "workflow_id = :workflow_id AND slot = :slot"
+
+_LANES = Sql("SELECT phase, queue, priority, MIN(due_at) FROM {jobs} GROUP BY phase, queue, priority")
+_DUE = Sql(f"SELECT {_HINT} FROM {{jobs}} WHERE {_LANE} ORDER BY due_at LIMIT :limit")
+_OVERTAKEN = Sql(f"""
+    SELECT {_HINT} FROM {{jobs}}
+    WHERE {_LANE} AND hinted_at + :grace * CASE WHEN resends < 2 THEN resends + 1 ELSE 3 END <= :due_by
+    ORDER BY due_at LIMIT :limit
+""")
+_URGENT = Sql(f"""
+    SELECT {_HINT} FROM {{jobs}}
+    WHERE phase = 'hinted' AND queue = :queue AND priority = :priority AND due_at <= {{now}}
+      AND slot >= {CALL}
+    ORDER BY due_at LIMIT 1
+""")
+_EXPIRED = Sql(f"""
+    SELECT {_HINT}, token, position, attempts FROM {{jobs}}
+    WHERE phase = 'leased' AND lease_until < {{now}} LIMIT :limit
+""")
+_LOCK = Sql("SELECT phase, token, lease_until < {now} FROM {jobs} WHERE " + _JOB + " {skip_locked}")
+_MARK_HINTED = Sql(f"""
+    UPDATE {{jobs}}
+    SET phase = 'hinted', token = NULL, lease_until = NULL, resends = resends + :resent,
+        hinted_at = CASE WHEN due_at > {{now}} THEN due_at ELSE {{now}} END
+    WHERE {_JOB}
+""")
+
+
+def lanes(tx: Transaction) -> list[Lane]:
+    return [Lane(phase, queue.decode(), priority, due) for phase, queue, priority, due in tx.rows(_LANES)]
+
+
+def due(tx: Transaction, lane: Lane, due_by: int, limit: int) -> list[Hint]:
+    rows = tx.rows(_DUE, **_probe(lane), due_by=due_by, limit=limit)
+    return [_hint(row)._replace(delay=max(row[5] - tx.now, 0) / SECOND) for row in rows]
+
+
+def overtaken(tx: Transaction, lane: Lane, marker_sent_at: int, grace: float, limit: int) -> list[Hint]:
+    """The unclaimed jobs that were hinted well before a marker which has since arrived."""
+    rows = tx.rows(_OVERTAKEN, **_probe(lane), due_by=marker_sent_at, grace=micros(grace), limit=limit)
+    return [_hint(row) for row in rows]
+
+
+def most_urgent(tx: Transaction, queue: str, priorities: Iterable[int]) -> Hint | None:
+    """The oldest due call of the first of these priorities that has one."""
+    probes = [tx.run(_URGENT, queue=queue.encode(), priority=priority) for priority in priorities]
+    tx.flush()
+    return next((_hint(probe.rows[0]) for probe in probes if probe.rows), None)
+
+
+def expired(tx: Transaction, limit: int) -> list[Expired]:
+    return [Expired(_hint(row), *row[6:]) for row in tx.rows(_EXPIRED, limit=limit)]
+
+
+def free(tx: Transaction, lease: Expired) -> bool:
+    """Take back a lease, unless it was renewed or finished meanwhile."""
+    job = {"workflow_id": lease.hint.workflow_id, "slot": lease.hint.slot}
+    if tx.row(_LOCK, **job) != ("leased", lease.token, 1):
+        return False
+    tx.run(_MARK_HINTED, **job, resent=0)
+    tx.hints.append(lease.hint)
+    return True
+
+
+def mark_hinted(tx: Transaction, hints: Sequence[Hint], *, resent: bool) -> list[Hint]:
+    """Note that these jobs are being hinted now. Returns those that still need it."""
+    locks = [tx.run(_LOCK, workflow_id=hint.workflow_id, slot=hint.slot) for hint in hints]
+    tx.flush()
+    waiting = [
+        hint
+        for hint, lock in zip(hints, locks, strict=True)
+        if lock.rows and lock.rows[0][0] in ("timed", "hinted")
+    ]
+    for hint in waiting:
+        tx.run(_MARK_HINTED, workflow_id=hint.workflow_id, slot=hint.slot, resent=int(resent))
+    return waiting
+
+
+def _probe(lane: Lane) -> dict[str, object]:
+    return {"phase": lane.phase, "queue": lane.queue.encode(), "priority": lane.priority}
+
+
+def _hint(row: Row) -> Hint:
+    return Hint(row[0], row[1], row[2], row[3].decode(), row[4].decode())

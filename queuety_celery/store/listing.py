@@ -1,0 +1,44 @@
+"""Finding workflows by status, name, key or parent, newest first."""
+
+from functools import cache
+
+from .sql import Sql
+from .transaction import Transaction
+from .workflows import Listed, WorkflowStatus, decode
+
+_CONDITIONS = {
+    "status": "status = :status",
+    "name": "name = :name",
+    "parent": "parent_id = :parent",
+    "before": "id < :before",
+    "key": "id IN (SELECT k.workflow_id FROM {keys} k WHERE k.name = :key AND k.scope >= :dispatch_scopes)",
+}
+_ROWS = Sql("SELECT id, record, created_at, finished_at FROM {workflows} WHERE id IN [ids] ORDER BY id DESC")
+
+
+@cache
+def _ids(*filters: str) -> Sql:
+    where = " AND ".join(_CONDITIONS[name] for name in filters) or "1 = 1"
+    return Sql(f"SELECT id FROM {{workflows}} WHERE {where} ORDER BY id DESC LIMIT :limit")
+
+
+def find(
+    tx: Transaction,
+    *,
+    status: WorkflowStatus | None,
+    name: str | None,
+    key: str | None,
+    parent: int | None,
+    before: int | None,
+    limit: int,
+) -> list[Listed]:
+    given = {"name": name and name.encode(), "key": key and key.encode(), "parent": parent, "before": before}
+    filters: dict[str, object] = {column: value for column, value in given.items() if value is not None}
+    # The index by name is ordered within each status, so a name alone is one short probe per status.
+    statuses = [status] if status else list(WorkflowStatus) if name else []
+    probes = [filters | {"status": each.value} for each in statuses] or [filters]
+    queries = [tx.run(_ids(*probe), limit=limit, dispatch_scopes=b"w", **probe) for probe in probes]
+    tx.flush()
+    # Ids first: rows with payloads are never sorted.
+    ids = sorted({row[0] for query in queries for row in query.rows}, reverse=True)[:limit]
+    return [Listed(decode(id_, record), *times, None) for id_, record, *times in tx.rows(_ROWS, ids=ids)]  # type: ignore[call-arg]

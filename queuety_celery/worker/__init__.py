@@ -1,0 +1,1 @@
+"""Running one job: claim it, call its handler, renew its lease, commit. And the reconciler."""

@@ -1,0 +1,165 @@
+"""One attempt at a claimed job: call its handler, and commit what came of it."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from .. import codec
+from ..definition.options import Options
+from ..definition.registry import Handler
+from ..engine import calls
+from ..engine.outcomes import Returned
+from ..engine.turn import Snapshot, Turn
+from ..errors import (
+    Failure,
+    PermanentError,
+    QueuetyError,
+    RetryLater,
+    StepError,
+    StepTimeout,
+    UnstorableValue,
+)
+from ..store import sessions
+from ..store.database import FOR_EVER
+from ..store.faults import Conflict
+from ..store.jobs import Job
+from ..store.step_connection import StepTransaction, WritesLost
+from ..store.transaction import Transaction
+from . import handlers
+from .burst import Burst
+from .context import CURRENT, StepContext
+
+if TYPE_CHECKING:
+    from .runner import Runner
+
+log = logging.getLogger("queuety_celery")
+
+
+class Attempt:
+    def __init__(
+        self, runner: Runner, job: Job, snapshot: Snapshot, handler: Handler, options: Options
+    ) -> None:
+        self.runner = runner
+        self.engine = runner.engine
+        self.job = job
+        self.snapshot = snapshot
+        self.handler = handler
+        self.options = options
+        self.context = StepContext(self.engine, snapshot, job)
+        self.failure: Failure | None = None
+        self.seconds = 0.0
+        self._unchanged: Snapshot | None = snapshot  # The first commit uses it up, even if that fails.
+        self._ending = threading.Lock()  # Taken by whichever comes first: the handler's end or its deadline.
+
+    def run(self, arguments: list[str], burst: Burst | None) -> Turn | None:
+        """Returns the committed turn, which may hold the next job; or None if the lease was lost."""
+        try:
+            try:
+                return self._succeed(self._call(arguments), burst)
+            finally:
+                if self.context.transaction:
+                    self.context.transaction.discard()
+        except handlers.Overran:
+            return self._time_out()
+        except RetryLater as later:
+            self._log(logging.INFO, "postponed by %g s", seconds := later.seconds)
+            return self._commit(lambda turn: calls.postpone(turn, self.job, seconds))
+        except BaseException as error:
+            if self.runner.host.interrupted(error):
+                self._commit(lambda turn: calls.hand_back(turn, self.job))
+                raise
+            if self._lost_its_writes(error):
+                self._log(logging.WARNING, "lost its writes to a database fault, and runs again")
+                return self._commit(lambda turn: calls.hand_back(turn, self.job, delay=0.05))
+            return self.fail(error)
+
+    def fail(self, error: BaseException) -> Turn | None:
+        failure = self.failure = Failure.of(error)
+        final = (
+            isinstance(error, PermanentError | UnstorableValue) or self.job.attempts >= self.options.attempts
+        )
+        retry_in = None if final else self.options.pause_after(self.job.attempts)
+        plan = "giving up" if retry_in is None else f"retrying in {retry_in:.3g} s"
+        self._log(logging.WARNING, "failed with %.300r; %s", str(failure), plan)
+        return self._commit(lambda turn: calls.raised(turn, self.job, failure, self.seconds, retry_in))
+
+    def _call(self, arguments: list[str]) -> Any:
+        try:
+            values = [codec.revive(text) for text in arguments]
+        except UnstorableValue as error:  # Another worker, or the next release, may know the type.
+            raise QueuetyError(str(error)) from error
+        timeout = self.options.timeout
+        if watchdog := threading.Timer(timeout, self._expire) if timeout else None:
+            watchdog.daemon = True
+            watchdog.start()
+        entered, began = CURRENT.set(self.context), time.monotonic()
+        try:
+            return handlers.call(self.handler, values, timeout)
+        finally:
+            self.seconds = time.monotonic() - began
+            CURRENT.reset(entered)
+            if watchdog:
+                watchdog.cancel()
+                if not self._ending.acquire(blocking=False):
+                    watchdog.join()
+                    raise handlers.Overran
+                if timeout and self.seconds > timeout:
+                    raise handlers.Overran
+
+    def _succeed(self, value: Any, burst: Burst | None) -> Turn | None:
+        event = Returned(self.job, *calls.accept(self.snapshot.definition, self.job, value), self.seconds)
+        self.runner.note_duration(calls.handler_of(self.snapshot.definition, self.job), self.seconds)
+        if self.context.transaction:
+            turn = self._commit_with_writes(self.context.transaction, event)
+        else:
+            turn = self._commit(lambda turn: calls.returned(turn, event), burst)
+        if turn:
+            self._log(logging.INFO, "succeeded in %.3f s", self.seconds)
+        return turn
+
+    def _commit(self, change: Callable[[Turn], None], burst: Burst | None = None) -> Turn | None:
+        snapshot, self._unchanged = self._unchanged, None
+        return self.runner.commit(self.job, snapshot, change, burst)
+
+    def _commit_with_writes(self, transaction: StepTransaction, event: Returned) -> Turn | None:
+        def boundary(tx: Transaction) -> Turn:
+            calls.returned(turn := Turn.lock(self.engine, tx, self.job.workflow_id), event)
+            if turn.refused:
+                raise StepError(turn.workflow.error.message if turn.workflow.error else "The step failed.")
+            return turn.close()
+
+        try:
+            return transaction.commit(boundary)
+        except Conflict:
+            self._log(logging.WARNING, "lost its lease; nothing was committed")
+            return None
+
+    def _lost_its_writes(self, error: BaseException) -> bool:
+        transaction = self.context.transaction
+        return isinstance(error, WritesLost) or bool(transaction and transaction.faulted)
+
+    def _expire(self) -> None:
+        """The deadline has come, and the handler's thread may be stuck for good."""
+        if self._ending.acquire(blocking=False):
+            self.seconds = self.options.timeout or 0.0
+            self._time_out()
+
+    def _time_out(self) -> Turn | None:
+        if self.context.expired:
+            return None
+        self.context.expired = True
+        if self.context.transaction:
+            self.engine.database.read(lambda tx: sessions.kill(tx, self.job.token), patience=FOR_EVER)
+        return self.fail(
+            StepTimeout(f"The attempt ran past its timeout of {self.options.timeout:g} seconds.")
+        )
+
+    def _log(self, level: int, message: str, *values: object) -> None:
+        job = self.job
+        log.log(
+            level, "Workflow %d, %r: attempt %d " + message, job.workflow_id, job.label, job.attempts, *values
+        )

@@ -1,0 +1,25 @@
+"""Running every due job in this process, with no broker."""
+
+from ..store import lanes
+from ..store.transaction import Hint, Transaction
+from .reconciler import Reconciler
+from .runner import Runner
+
+_AT_A_TIME = 50
+
+
+def run_until_idle(runner: Runner, reconciler: Reconciler) -> int:
+    """Returns how many jobs ran."""
+    ran = 0
+    reconciler.free_expired_leases()
+    while hints := runner.engine.database.read(_next_due):
+        for hint in hints:
+            ran += len(runner.run(hint, backlog_aware=False).ran)
+    return ran
+
+
+def _next_due(tx: Transaction) -> list[Hint]:
+    due = [lane for lane in lanes.lanes(tx) if lane.phase in ("timed", "hinted") and lane.first_due <= tx.now]
+    if not due:
+        return []
+    return lanes.due(tx, min(due, key=lambda lane: (-lane.priority, lane.first_due)), tx.now, _AT_A_TIME)

@@ -1,0 +1,94 @@
+"""The reconciler: frees expired leases, hints timers, and re-sends the hints that were lost."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+
+from ..engine.core import Engine
+from ..store import history, lanes, passes, sessions
+from ..store.lanes import Expired, Lane
+from ..store.sql import micros
+from ..store.transaction import Transaction
+
+log = logging.getLogger("queuety_celery")
+
+HORIZON_PERIODS = 2.5  # How far ahead a timer gets its hint ready. More than the gap between two passes.
+_BATCH = 500
+_TIMERS_PER_PASS = 5_000
+
+
+class Reconciler:
+    def __init__(self, engine: Engine, send_marker: Callable[[str, int], None]) -> None:
+        self._database = engine.database
+        self._period = engine.settings.reconcile_seconds
+        self._send_marker = send_marker
+
+    def tick(self, *, by_beat: bool) -> bool:
+        """Make a pass if one is due and nobody else takes it."""
+        last = self._database.read(passes.last)
+        # Ticks that queued up behind a backlog come to nothing. A worker stands in once beat has missed
+        # two, and from then on keeps the pace.
+        periods = 0.5 if by_beat else 2 if last and last.by_beat else 1
+        if last and 0 <= last.age < periods * self._period:
+            return False
+        if not self._database.transact(partial(passes.begin, after=last, by_beat=by_beat)):
+            return False
+        # After a long gap it was probably the database that was away. Give workers a period to renew.
+        if last is None or last.age < 3 * self._period:
+            self.free_expired_leases()
+        now, found = self._database.read(lambda tx: (tx.now, lanes.lanes(tx)))
+        for lane in found:
+            if lane.phase == "timed":
+                self._hint_timers(lane, now + micros(HORIZON_PERIODS * self._period))
+        overdue = now - micros(self._grace)
+        for queue in {lane.queue for lane in found if lane.phase == "hinted" and lane.first_due <= overdue}:
+            self._send_marker(queue, now)
+        return True
+
+    @property
+    def _grace(self) -> float:
+        return self._period / 2
+
+    def marker_arrived(self, queue: str, sent_at: int) -> int:
+        """Late is not lost. But a queue keeps its order, so a hint that this marker overtook is lost."""
+
+        def resend(tx: Transaction) -> int:
+            found = [lane for lane in lanes.lanes(tx) if lane.phase == "hinted" and lane.queue == queue]
+            for lane in sorted(found, key=lambda lane: -lane.priority):
+                lost = lanes.overtaken(tx, lane, sent_at, self._grace, _BATCH - len(tx.hints))
+                tx.hints += lanes.mark_hinted(tx, lost, resent=True)
+            for hint in tx.hints:
+                log.info("Workflow %d, %r: re-sending a lost hint", hint.workflow_id, hint.label)
+            return len(tx.hints)
+
+        resent = self._database.transact(resend)
+        if resent == _BATCH:  # There may be more. They follow as soon as the workers are through these.
+            self._send_marker(queue, sent_at)
+        return resent
+
+    def free_expired_leases(self) -> None:
+        for lease in self._database.read(partial(lanes.expired, limit=_TIMERS_PER_PASS)):
+            if self._database.transact(partial(_free, lease=lease)):
+                log.warning(
+                    "Workflow %d, %r: attempt %d lost its lease; its worker died or froze",
+                    *(lease.hint.workflow_id, lease.hint.label, lease.attempts),
+                )
+
+    def _hint_timers(self, lane: Lane, due_by: int) -> None:
+        def hint(tx: Transaction) -> int:
+            tx.hints += lanes.mark_hinted(tx, lanes.due(tx, lane, due_by, _BATCH), resent=False)
+            return len(tx.hints)
+
+        for _ in range(_TIMERS_PER_PASS // _BATCH):
+            if lane.first_due > due_by or self._database.transact(hint) < _BATCH:
+                break
+
+
+def _free(tx: Transaction, lease: Expired) -> bool:
+    # First, because a worker that froze in its handler's transaction may hold the job's row.
+    sessions.kill(tx, lease.token)
+    if freed := lanes.free(tx, lease):
+        hint = lease.hint
+        details = {"index": hint.slot if hint.slot >= 0 else None, "attempt": lease.attempts}
+        history.append(tx, hint.workflow_id, history.Event.LEASE_LOST, lease.position, hint.visit, details)
+    return freed
