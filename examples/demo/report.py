@@ -8,11 +8,11 @@ from celery import Celery
 
 from queuety_celery import Queuety, current_step, step
 
-# CELERY_BROKER_URL and QUEUETY_DATABASE_URL, when set, win over these two stand-ins.
-app = Celery("report", broker="filesystem://")
-app.conf.queuety_database_url = "sqlite:///demo.db"
+app = Celery("report")
+app.conf.queuety_database_url = "sqlite:///demo.db"  # QUEUETY_DATABASE_URL, when set, wins.
 
 if not os.environ.get("CELERY_BROKER_URL"):
+    app.conf.broker_transport = "transport:Transport"
     app.conf.broker_transport_options = {
         "data_folder_in": ".",
         "data_folder_out": ".",

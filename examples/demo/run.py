@@ -34,10 +34,10 @@ def main():
         narrator.follow_until("summarize")
     say("Killed worker A with SIGKILL, in the middle of summarize.")
     status = queuety.workflow_status(workflow_id)
-    say(f"The database has it {status.status} at {status.current_step_name}, with state {status.state}")
+    say(f"The workflow is still {status.status} at {status.current_step_name}, with state {status.state}")
 
     with worker("B"):
-        say(f"It takes over when A's lease of {LEASE_SECONDS} s runs out.")
+        say(f"B takes over when A's lease of {LEASE_SECONDS} s runs out.")
         narrator.follow_until("format_report")
         state = queuety.result(workflow_id, timeout=PATIENCE)
     say(f"Completed: {state['report']}")
@@ -82,7 +82,12 @@ def worker(name):
         "--concurrency=1",
         "--without-mingle",
     ]
-    environment = {**os.environ, "DEMO_WORKER": name, "PYTHONPATH": os.pathsep.join(sys.path)}
+    environment = {
+        **os.environ,
+        "DEMO_WORKER": name,
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        "TMPDIR": tempfile.mkdtemp(dir=Path.cwd()),  # A killed worker does not tidy up.
+    }
     with open("workers.log", "a") as log:
         process = subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True)
     try:
