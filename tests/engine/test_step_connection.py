@@ -46,4 +46,4 @@ def test_the_connection_refuses_to_end_its_transaction(queuety, run, payments, c
     status = run(queuety.workflow("w").then(pay, max_attempts=1), {"call": call})
 
     assert (status.status, payments()) == ("failed", [])
-    assert call in status.error.message
+    assert "cannot be committed or rolled back" in status.error.message
