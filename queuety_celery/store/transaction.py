@@ -179,13 +179,21 @@ class BatchedTransaction(Transaction):
                     self._cursor.nextset()
                 self._cursor.nextset()
         except Conflict:
-            while self._cursor.nextset():
-                pass
+            self._drain()
             raise
         except Exception as error:
             if mysql_code(error) == _OUT_OF_RANGE:
                 raise Conflict from None
             raise
+
+    def _drain(self) -> None:
+        """Read what is left of a batch after a conflict. That includes the error of its guard."""
+        try:
+            while self._cursor.nextset():
+                pass
+        except Exception as error:
+            if mysql_code(error) != _OUT_OF_RANGE:
+                raise
 
 
 class BatchedReads(BatchedTransaction):
