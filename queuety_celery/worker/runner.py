@@ -65,7 +65,7 @@ class Runner:
         lease = keeper.hold(job)
         try:
             hinted = True
-            while attempt := self._prepare(job, snapshot):
+            while attempt := self._prepare(job, snapshot, report):
                 if (arguments := self._arguments(job, snapshot, hinted)) is None:
                     break
                 turn = attempt.run(arguments, burst)
@@ -92,7 +92,7 @@ class Runner:
         )
         return job, Snapshot(loaded.workflow, loaded.revision, definition, loaded.state), lateness
 
-    def _prepare(self, job: Job, snapshot: Snapshot) -> Attempt | None:
+    def _prepare(self, job: Job, snapshot: Snapshot, report: Report) -> Attempt | None:
         """The attempt to make, or None after handing back a job that must not run here and now."""
         ref = calls.handler_of(snapshot.definition, job)
         options = self.engine.options(ref, snapshot.definition)
@@ -105,7 +105,8 @@ class Runner:
         elif job.attempts > options.attempts:
             spent = replace(job, attempts=job.attempts - 1)
             lost = WorkerLost("The last attempt's worker died or froze. Check its log, and its memory.")
-            Attempt(self, spent, snapshot, handler, options).fail(lost)
+            (last := Attempt(self, spent, snapshot, handler, options)).fail(lost)
+            report.failure = last.failure
         else:
             return Attempt(self, job, snapshot, handler, options)
         return None

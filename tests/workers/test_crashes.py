@@ -82,6 +82,8 @@ def test_a_step_that_kills_its_process_runs_out_of_attempts(module_cluster):
     with pytest.raises(WorkflowFailed, match=r"lease|worker"):
         module_cluster.queuety.result(workflow_id, timeout=30)
     assert [entry.attempt for entry in ledger.entries()] == [1, 2]
+    [worker] = module_cluster.processes
+    wait_until(lambda: f"AttemptFailed: Workflow {workflow_id}: WorkerLost" in worker.log, "a failed task")
 
 
 def test_a_worker_frozen_past_its_lease_commits_nothing_when_thawed(cluster):
