@@ -7,8 +7,9 @@ from .broker.configuration import make_app
 from .builder import WorkflowBuilder
 from .client import Queuety
 from .definition.model import END
-from .definition.options import Priority
+from .definition.options import ForEachMode, Priority, WaitMode
 from .definition.registry import step
+from .definition.streaming import StreamingStep
 from .engine.status import WorkflowState, WorkflowSummary
 from .errors import (
     ConfigurationError,
@@ -26,6 +27,7 @@ from .errors import (
     WorkflowFailed,
     WorkflowNotFound,
 )
+from .store.chunks import Chunk
 from .store.workflows import WorkflowStatus
 from .worker.context import StepContext, current_step
 
@@ -37,10 +39,12 @@ if TYPE_CHECKING:
 
 __all__ = [
     "END",
+    "Chunk",
     "ConfigurationError",
     "DatabaseUnavailable",
     "DefinitionError",
     "Failure",
+    "ForEachMode",
     "IdempotencyConflict",
     "InvalidArgument",
     "InvalidTransition",
@@ -50,7 +54,9 @@ __all__ = [
     "QueuetyError",
     "RetryLater",
     "StepContext",
+    "StreamingStep",
     "UnstorableValue",
+    "WaitMode",
     "WorkflowBuilder",
     "WorkflowCancelled",
     "WorkflowFailed",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 from celery import Celery
@@ -11,14 +12,17 @@ from .broker.runtime import Runtime
 from .builder import WorkflowBuilder
 from .definition import checks
 from .definition.checks import Duration
-from .definition.model import Definition
-from .engine import control, results
+from .definition.model import APPROVED, INPUT, REJECTED, Definition
+from .engine import control, results, signalling
 from .engine.core import Engine
+from .engine.signalling import Message
 from .engine.status import WorkflowState, WorkflowSummary, summaries
 from .engine.status import status as read_status
+from .engine.streams import Reader
 from .engine.turn import not_found
 from .errors import InvalidArgument
 from .settings import Settings, check_names, read_settings
+from .store.chunks import Chunk
 from .store.workflows import WorkflowStatus
 
 WorkflowId = int | str
@@ -80,7 +84,62 @@ class Queuety:
 
     def retry_workflow(self, workflow_id: WorkflowId) -> None:
         """Go on from the failed step, with fresh attempts."""
-        control.steer(self._engine, _id(workflow_id))
+        control.steer(self._engine, _id(workflow_id), control.RETRY)
+
+    def pause_workflow(self, workflow_id: WorkflowId) -> None:
+        """A running step may finish; nothing new starts."""
+        control.steer(self._engine, _id(workflow_id), control.PAUSE)
+
+    def resume_workflow(self, workflow_id: WorkflowId) -> None:
+        control.steer(self._engine, _id(workflow_id), control.RESUME)
+
+    def cancel_workflow(self, workflow_id: WorkflowId, *, cascade: bool = False) -> None:
+        """Nothing new starts but the cleanup. `cascade` also cancels the workflows that it started."""
+        control.steer(self._engine, _id(workflow_id), control.CANCEL, cascade=cascade)
+
+    def signal(
+        self, workflow_id: WorkflowId, name: str, data: Any = None, *, idempotency_key: str | None = None
+    ) -> None:
+        """Send a signal. It is kept until a wait consumes it."""
+        signalling.signal(
+            self._engine, Message.of(self._engine, _id(workflow_id), name, data, idempotency_key)
+        )
+
+    def approve_workflow(
+        self,
+        workflow_id: WorkflowId,
+        data: Any = None,
+        *,
+        step: str | None = None,
+        idempotency_key: str | None = None,
+    ) -> None:
+        """Answer the wait that is open or, as the workflow's first answer, one that is still to come."""
+        self._answer(APPROVED, workflow_id, data, step, idempotency_key)
+
+    def reject_workflow(
+        self,
+        workflow_id: WorkflowId,
+        data: Any = None,
+        *,
+        step: str | None = None,
+        idempotency_key: str | None = None,
+    ) -> None:
+        self._answer(REJECTED, workflow_id, data, step, idempotency_key)
+
+    def submit_workflow_input(
+        self,
+        workflow_id: WorkflowId,
+        data: Any = None,
+        *,
+        step: str | None = None,
+        idempotency_key: str | None = None,
+    ) -> None:
+        self._answer(INPUT, workflow_id, data, step, idempotency_key)
+
+    def stream(self, workflow_id: WorkflowId, step: str | None = None, after: int = 0) -> Iterator[Chunk]:
+        """The chunks of a streaming step, live and in order, from the one after the `seq` given."""
+        after = checks.count(after, "after", least=0, error=InvalidArgument)
+        return Reader(self._engine, _id(workflow_id), step, after).follow(self._runtime.pause)
 
     def run_until_idle(self) -> int:
         """Run every due job in this process, and return how many ran."""
@@ -94,6 +153,11 @@ class Queuety:
         """Close this process's idle connections. The next call opens new ones."""
         if runtime := self._parts.get("runtime"):
             runtime.close()
+
+    def _answer(
+        self, name: str, workflow_id: WorkflowId, data: Any, step: str | None, key: str | None
+    ) -> None:
+        signalling.answer(self._engine, Message.of(self._engine, _id(workflow_id), name, data, key), step)
 
     def _read_settings(self) -> Settings:
         return read_settings(self._keywords, {} if self.app is None else self.app.conf)

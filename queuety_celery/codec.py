@@ -4,6 +4,7 @@
 tags. The engine moves that stored form around untouched; `revive` makes a handler's own copy.
 """
 
+import hashlib
 import json
 import math
 import re
@@ -16,6 +17,7 @@ from .errors import UnstorableValue
 
 Json = Any
 
+MISSING = object()
 MAX_DEPTH = 100
 _MAX_INT_BITS = 14_000  # Python refuses to parse more than 4,300 digits.
 _TAG, _VALUE, _PLAIN_DICT = "__type__", "__value__", "queuety.dict"
@@ -83,9 +85,21 @@ def _prepare_dict(value: dict[Any, Any], room: int) -> Json:
         except _Refused as refused:
             refused.path.append(key)
             raise
-    if _TAG in prepared:
-        return {_TAG: _PLAIN_DICT, _VALUE: [list(pair) for pair in prepared.items()]}
-    return prepared
+    return stored_dict(prepared)
+
+
+def stored_dict(entries: dict[str, Json]) -> Json:
+    """The stored form of a dict of stored values. One that looks like a type tag is wrapped."""
+    return (
+        {_TAG: _PLAIN_DICT, _VALUE: [list(pair) for pair in entries.items()]} if _TAG in entries else entries
+    )
+
+
+def keys_of(stored: Json) -> list[str] | None:
+    """The keys of a stored value, if it stands for a dict."""
+    if not isinstance(stored, dict) or stored.get(_TAG, _PLAIN_DICT) != _PLAIN_DICT:
+        return None
+    return [key for key, _ in stored[_VALUE]] if _TAG in stored else list(stored)
 
 
 def _prepare_key(key: object) -> str:
@@ -164,3 +178,22 @@ def prepare_payload(payload: object, name: str = "payload") -> dict[str, Json]:
 
 def is_control_key(key: object) -> bool:
     return isinstance(key, str) and key.startswith("_")
+
+
+def at_path(value: Any, path: str) -> Any:
+    """The value under a key or a dotted path of keys and list indexes, or `MISSING`."""
+    if isinstance(value, dict) and path in value:
+        return value[path]
+    for part in path.split("."):
+        if isinstance(value, list) and part.isdecimal() and int(part) < len(value):
+            value = value[int(part)]
+        elif isinstance(value, dict) and part in value:
+            value = value[part]
+        else:
+            return MISSING
+    return value
+
+
+def digest(stored: Json) -> str:
+    """The same for equal values, whatever the order of their keys."""
+    return hashlib.sha256(json.dumps(stored, sort_keys=True).encode()).hexdigest()

@@ -20,6 +20,7 @@ class Failure(msgspec.Struct, frozen=True):
     traceback: str | None = None
     step: str | None = None
     attempts: int = 0
+    index: int | None = None  # Of the item or branch.
 
     @classmethod
     def of(cls, error: BaseException) -> Self:
@@ -123,6 +124,14 @@ class GuardrailExceeded(StepError):
 
 class WaitTimeout(StepError):
     """A wait ran out of time and has no `on_timeout`."""
+
+
+class Rejected(StepError):
+    """An approval was answered with a rejection."""
+
+
+class DependencyFailed(StepError):
+    """Too few of the workflows that a step waits for can still complete."""
 
 
 class StepTimeout(QueuetyError, TimeoutError):

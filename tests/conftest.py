@@ -12,6 +12,7 @@ Every test that uses one of these runs twice, on SQLite and on MariaDB (or $QUEU
 
 queuety             A `Queuety` with no app, on empty tables. Drive it with `run_until_idle()`.
 run                 `run(builder, payload)`: dispatch, `run_until_idle()`, and return the status.
+advance             `advance(days=3)`: move the database's clock forward, then `run_until_idle()`.
 make_queuety        `make_queuety(app=None, **settings)`: another one, on the same tables.
 database_url        Their URL. `sql_engine` is a SQLAlchemy engine on the same database.
 empty_database_url  A database with no tables at all.
@@ -54,6 +55,7 @@ workflows finish or filter by `workflow_id`. For any other condition, use `wait_
 
 import contextlib
 import os
+from datetime import timedelta
 
 import pytest
 import sqlalchemy
@@ -173,6 +175,15 @@ def run(queuety):
         return queuety.workflow_status(workflow_id)
 
     return run
+
+
+@pytest.fixture
+def advance(queuety):
+    def advance(**length):
+        queuety._engine.database.dialect.offset += timedelta(**length) // timedelta(microseconds=1)
+        queuety.run_until_idle()
+
+    return advance
 
 
 def _cluster_factory(request, mysql, tmp_path_factory):

@@ -11,7 +11,13 @@ from ..errors import DefinitionError
 HandlerLike = Callable[..., Any] | str
 
 
-def reference(handler: object, options: Mapping[str, Any] | None = None) -> HandlerRef:
+def reference(
+    handler: object, options: Mapping[str, Any] | None = None, *, may_stream: bool = False
+) -> HandlerRef:
+    if (registered := registry.find_target(handler)) and registered.streams and not may_stream:
+        raise DefinitionError(
+            f"{registered.name} streams, so it must be a step of its own: use then(), in a child if need be."
+        )
     return HandlerRef(name=_name_of(handler), options=parse_options(options or {}))
 
 

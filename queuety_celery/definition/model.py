@@ -10,21 +10,22 @@ import hashlib
 import json
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import Any, Final, NamedTuple
+from typing import Any, Final, Literal, NamedTuple
 
 import msgspec
 
 from .. import codec
-from .options import Options
+from .options import ForEachMode, Options, WaitMode
 
 END: Final = "__end__"
+ANSWERS = APPROVED, REJECTED, INPUT = "approved", "rejected", "input"
 
 
 class Description(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     pass
 
 
-class HandlerRef(Description, frozen=True):
+class HandlerRef(Description, frozen=True, tag_field="kind", tag="handler"):
     """A handler by name, with the options that the builder call gave it."""
 
     name: str
@@ -69,7 +70,127 @@ class Call(BaseStep, frozen=True):
         return self.handler
 
 
-Step = Call
+class FanOut(BaseStep, frozen=True, kw_only=True):
+    result_key: str | None = None
+    mode: ForEachMode = ForEachMode.ALL
+    quorum: int | None = None
+
+    def part(self, index: int) -> HandlerRef | Definition:
+        raise NotImplementedError
+
+    @property
+    def parts(self) -> tuple[HandlerRef | Definition, ...]:
+        raise NotImplementedError
+
+    @property
+    def all_children(self) -> bool:
+        return len(self.children()) == len(self.parts)
+
+    def handler_for(self, index: int | None) -> HandlerRef | None:
+        part = None if index is None else self.part(index)
+        return part if isinstance(part, HandlerRef) else None
+
+    def children(self) -> tuple[Definition, ...]:
+        return tuple(part for part in self.parts if isinstance(part, Definition))
+
+
+class Parallel(FanOut, frozen=True):
+    branches: tuple[HandlerRef | Definition, ...]
+
+    def part(self, index: int) -> HandlerRef | Definition:
+        return self.branches[index]
+
+    @property
+    def parts(self) -> tuple[HandlerRef | Definition, ...]:
+        return self.branches
+
+
+class ForEach(FanOut, frozen=True, tag="for_each"):
+    items_key: str
+    handler: HandlerRef | Definition
+    reducer: HandlerRef | None = None
+    concurrency: int | None = None
+    collect: bool = True
+
+    def part(self, index: int) -> HandlerRef | Definition:
+        return self.handler
+
+    @property
+    def parts(self) -> tuple[HandlerRef | Definition, ...]:
+        return (self.handler,)
+
+    def handler_for(self, index: int | None) -> HandlerRef | None:
+        return self.reducer if index is None else super().handler_for(index)
+
+
+class Goto(BaseStep, frozen=True):
+    target: str
+
+    def jumps(self) -> tuple[str | None, ...]:
+        return (self.target,)
+
+
+class Repeat(BaseStep, frozen=True):
+    target: str
+    until: bool
+    expected: str
+    state_key: str | None = None
+    condition: HandlerRef | None = None
+    max_iterations: int | None = None
+    on_exhausted: str | None = None
+
+    def handler_for(self, index: int | None) -> HandlerRef | None:
+        return self.condition
+
+    def jumps(self) -> tuple[str | None, ...]:
+        return self.target, self.on_exhausted
+
+
+class Delay(BaseStep, frozen=True):
+    seconds: float
+    until: str | None = None
+
+
+class Start(BaseStep, frozen=True, tag="start_workflows"):
+    items_key: str
+    workflow: Definition
+    result_key: str
+    payload_key: str
+    inherit_state: bool | tuple[str, ...]
+    group_key: str | None = None
+
+    def children(self) -> tuple[Definition, ...]:
+        return (self.workflow,)
+
+
+class WaitStep(BaseStep, frozen=True, kw_only=True):
+    mode: WaitMode
+    quorum: int | None = None
+    result_key: str | None = None
+    timeout: float | None = None
+    on_timeout: str | None = None
+
+    def jumps(self) -> tuple[str | None, ...]:
+        return (self.on_timeout,)
+
+
+class SignalWait(WaitStep, frozen=True, tag="wait_for_signals"):
+    signals: tuple[str, ...]
+    stores: Literal["data", "by_name", "approval", "decision"]
+    match_payload: str | None = None
+    correlation_key: str | None = None
+
+
+class WorkflowWait(WaitStep, frozen=True, tag="wait_for_workflows"):
+    """Its workflows are literal ids (`bound`), those under `state_key`, or a group."""
+
+    bound: str | None = None
+    state_key: str | None = None
+    group_key: str | None = None
+    single: bool = False
+
+
+Step = Call | Parallel | ForEach | Goto | Repeat | Delay | Start | SignalWait | WorkflowWait
 
 
 class Budget(Description, frozen=True):
@@ -108,6 +229,10 @@ class Definition(Description, frozen=True, dict=True, tag_field="kind", tag="wor
         for child in self.children():
             members |= child.family
         return members
+
+    @cached_property
+    def depth(self) -> int:
+        return 1 + max((child.depth for child in self.children()), default=0)
 
     def children(self) -> Iterator[Definition]:
         return (child for step in self.steps for child in step.children())

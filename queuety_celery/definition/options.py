@@ -23,6 +23,20 @@ class Priority(StrEnum):
     URGENT = "urgent"
 
 
+class ForEachMode(StrEnum):
+    ALL = "all"
+    FIRST_SUCCESS = "first_success"
+    QUORUM = "quorum"
+    ALL_SETTLED = "all_settled"
+
+
+class WaitMode(StrEnum):
+    ALL = "all"
+    ANY = "any"
+    QUORUM = "quorum"
+    ALL_SETTLED = "all_settled"
+
+
 RANKS: dict[Priority | None, int] = {None: 1} | {priority: rank for rank, priority in enumerate(Priority)}
 
 

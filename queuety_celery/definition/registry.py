@@ -10,6 +10,7 @@ from typing import Any, TypeVar, Unpack, overload
 from ..errors import DefinitionError
 from . import checks
 from .options import Options, StepOptions, parse_options
+from .streaming import StreamingStep
 
 Target = TypeVar("Target", bound=Callable[..., Any])
 
@@ -21,6 +22,10 @@ class Handler:
     name: str
     target: Callable[..., Any]
     options: Options
+
+    @property
+    def streams(self) -> bool:
+        return inspect.isclass(self.target) and issubclass(self.target, StreamingStep)
 
 
 _by_name: dict[str, Handler] = {}
@@ -67,7 +72,12 @@ def find_target(target: object) -> Handler | None:
 def _check_target(target: Any, name: str | None) -> None:
     if not callable(target):
         raise DefinitionError(f"@step takes a function or a class, not {target!r}. For a name, use name=.")
-    if inspect.isclass(target) and not callable(getattr(target, "handle", None)):
+    if inspect.isclass(target) and issubclass(target, StreamingStep):
+        if inspect.isabstract(target):
+            raise DefinitionError(
+                f"{target.__qualname__} needs a method stream(self, state, existing_chunks)."
+            )
+    elif inspect.isclass(target) and not callable(getattr(target, "handle", None)):
         raise DefinitionError(f"The step class {target.__qualname__} needs a method handle(self, state).")
     if inspect.isgeneratorfunction(target) or inspect.isasyncgenfunction(target):
         raise DefinitionError(f"{target.__qualname__} is a generator. To stream, derive from StreamingStep.")

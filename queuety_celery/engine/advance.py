@@ -25,7 +25,8 @@ def deliver(turn: Turn, event: Event) -> None:
     if isinstance(outcome, Done):
         failure = _complete_step(turn, outcome)
         outcome = Fail(failure) if failure else outcome
-    turn.refused = isinstance(event, Returned) and event.job.index is None and isinstance(outcome, Fail)
+    if isinstance(event, Returned) and event.job.index is None and isinstance(outcome, Fail):
+        turn.refused = outcome.failure
     if turn.workflow.outcome:
         ending.wind_down(turn)  # It was still running when the workflow ended.
     elif isinstance(outcome, Done):
@@ -38,6 +39,8 @@ def enter(turn: Turn) -> None:
     """Begin the step at the workflow's position, and go on through those that finish at once."""
     workflow = turn.workflow
     for _ in range(_STEPS_PER_TURN):
+        if error := _overdue(turn):
+            return fail(turn, _verdict(error))
         if workflow.position == len(turn.definition.steps):
             return ending.complete(turn)
         if workflow.paused:
@@ -53,10 +56,16 @@ def enter(turn: Turn) -> None:
 
 def fail(turn: Turn, failure: Failure) -> None:
     step = turn.definition.step_name(turn.workflow.position)
+    turn.workflow.failures += 1
     ending.end(turn, WorkflowStatus.FAILED, msgspec.structs.replace(failure, step=step))
 
 
-def overdue(turn: Turn) -> GuardrailExceeded | None:
+def check_deadline(turn: Turn) -> None:
+    if not turn.workflow.outcome and (error := _overdue(turn)):
+        fail(turn, _verdict(error))
+
+
+def _overdue(turn: Turn) -> GuardrailExceeded | None:
     if turn.workflow.deadline is None or turn.tx.now < turn.workflow.deadline:
         return None
     allowed = turn.definition.budget.must_complete_within
@@ -76,8 +85,6 @@ def _verdict(error: Exception) -> Failure:
 
 def _begin_step(turn: Turn) -> Outcome:
     workflow, budget = turn.workflow, turn.definition.budget
-    if error := overdue(turn):
-        raise error
     if budget.max_transitions and workflow.visit >= budget.max_transitions:
         raise GuardrailExceeded(
             f"This step would be transition {workflow.visit + 1:,}, and max_transitions allows "
@@ -127,6 +134,7 @@ def _complete_step(turn: Turn, done: Done) -> Failure | None:
             del workflow.loops[end]
     workflow.position, workflow.visit = target, workflow.visit + 1
     workflow.entered, workflow.waiting = False, None
+    turn.still_running = frozenset()
     return None
 
 

@@ -9,32 +9,50 @@ from ..codec import Json
 from ..definition.model import Definition, HandlerRef
 from ..errors import Failure
 from ..store import history, jobs
-from ..store.jobs import Job, Reason
+from ..store.jobs import Job, Reason, Role
 from ..store.transaction import Hint, Transaction
-from . import advance, ending
+from . import advance, cleanup, control, ending
+from .core import Engine
 from .outcomes import Raised, Returned, Woken
 from .steps import kind_of
 from .turn import Snapshot, Turn
 
 
 def handler_of(definition: Definition, job: Job) -> HandlerRef:
-    ref = definition.steps[job.position].handler_for(job.index)
+    if job.role in cleanup.ROLES:
+        ref = cleanup.handler_of(definition, job)
+    else:
+        ref = definition.steps[job.position].handler_for(job.index)
     assert ref, "a job is only ever made for a handler"
     return ref
 
 
-def arguments(snapshot: Snapshot, job: Job, tx: Transaction) -> list[str]:
+def arguments(snapshot: Snapshot, job: Job, tx: Transaction) -> list[str] | None:
+    if job.role in cleanup.ROLES:
+        return cleanup.arguments(snapshot, job, tx)
     step = snapshot.definition.steps[job.position]
     return kind_of(step).arguments(step, snapshot, job, tx)
 
 
-def accept(definition: Definition, job: Job, value: Any) -> tuple[Json, str | None]:
+def accept(engine: Engine, definition: Definition, job: Job, value: Any) -> tuple[Json, str | None]:
+    if job.role in cleanup.ROLES:
+        return None, None
     step = definition.steps[job.position]
-    return kind_of(step).accept(step, job, value)
+    return kind_of(step).accept(step, job, value, engine.settings.max_state_bytes)
 
 
 def may_start(snapshot: Snapshot, job: Job) -> bool:
-    return not (snapshot.workflow.paused or snapshot.workflow.outcome)
+    return job.role in cleanup.ROLES or not (snapshot.workflow.paused or snapshot.workflow.outcome)
+
+
+def in_window(definition: Definition, job: Job) -> bool:
+    return job.role is Role.ITEM and kind_of(definition.steps[job.position]).has_window
+
+
+def claimed(turn: Turn, job: Job, quick: bool) -> None:
+    jobs.fence(turn.tx, job)
+    turn.tx.flush()
+    kind_of(turn.step).claimed(turn.step, turn, job, quick)
 
 
 def hand_back(turn: Turn, job: Job, *, delay: float = 0, reason: Reason | None = None) -> None:
@@ -48,8 +66,7 @@ def postpone(turn: Turn, job: Job, delay: float) -> None:
 
 
 def returned(turn: Turn, event: Returned) -> None:
-    turn.finish(event.job)
-    advance.deliver(turn, event)
+    _ended(turn, event)
 
 
 def raised(turn: Turn, job: Job, failure: Failure, seconds: float, retry_in: float | None) -> None:
@@ -58,8 +75,7 @@ def raised(turn: Turn, job: Job, failure: Failure, seconds: float, retry_in: flo
     details = {"error": msgspec.to_builtins(failure), "seconds": round(seconds, 6), "retry_in": retry_in}
     _log(turn, job, history.Event.ATTEMPT_FAILED, details)
     if retry_in is None:
-        turn.finish(job)
-        advance.deliver(turn, Raised(job, failure))
+        _ended(turn, Raised(job, failure))
     else:
         _release(turn, job, retry_in, "retry")
 
@@ -68,21 +84,33 @@ def wake(turn: Turn, hint: Hint) -> Job | None:
     """Run a job that has no handler, if it is still there and due."""
     if not (job := jobs.due_wake(turn.tx, hint)):
         return None
-    if turn.workflow.paused:
+    workflow = turn.workflow
+    if workflow.paused and job.role is Role.LOOK:
         jobs.park(turn.tx, job)
         return job
     jobs.delete(turn.tx, job.workflow_id, job.slot)
-    if turn.workflow.outcome:
-        ending.wind_down(turn)
-    elif turn.workflow.entered:
+    if job.role is Role.DEADLINE:
+        advance.check_deadline(turn)
+    elif job.role is not Role.LOOK:
+        control.obey(turn, job.role)
+    elif workflow.entered and (not workflow.outcome or kind_of(turn.step).outlasts_its_workflow):
         advance.deliver(turn, Woken(job))
-    else:
+    elif not workflow.outcome:
         advance.enter(turn)
     return job
 
 
+def _ended(turn: Turn, event: Returned | Raised) -> None:
+    turn.finish(event.job)
+    if event.job.role in cleanup.ROLES:
+        cleanup.record(turn, event)
+        ending.wind_down(turn)
+    else:
+        advance.deliver(turn, event)
+
+
 def _release(turn: Turn, job: Job, delay: float, reason: Reason | None) -> None:
-    if turn.workflow.outcome:
+    if turn.workflow.outcome and job.role not in cleanup.ROLES:
         turn.finish(job)
         ending.wind_down(turn)
     else:

@@ -1,28 +1,116 @@
-"""Steering a workflow from outside."""
+"""Steering a workflow: pause, resume, retry and cancel."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
 
 from ..errors import InvalidTransition
-from ..store import history, jobs
-from ..store.workflows import WorkflowStatus
-from . import advance
+from ..store import history, jobs, workflows
+from ..store.jobs import DEADLINE, Role
+from ..store.sql import micros
+from ..store.workflows import Workflow, WorkflowStatus
+from . import advance, cleanup, ending
 from .core import Engine
 from .turn import Turn
 
-
-def steer(engine: Engine, workflow_id: int) -> None:
-    engine.database.transact(lambda tx: retry(Turn.lock(engine, tx, workflow_id)))
+_ACTIVE = (WorkflowStatus.RUNNING, WorkflowStatus.WAITING_FOR_SIGNAL, WorkflowStatus.WAITING_FOR_WORKFLOWS)
 
 
-def retry(turn: Turn) -> None:
+class Command(NamedTuple):
+    verb: str
+    allowed_from: tuple[WorkflowStatus, ...]
+    leads_to: WorkflowStatus
+    carry_out: Callable[[Turn], None]
+
+    def applies_to(self, status: WorkflowStatus, cleanup: str | None) -> bool:
+        return status in self.allowed_from or (self is RETRY and cleanup == "failed")
+
+
+def _pause(turn: Turn) -> None:
+    # Whoever takes up one of its jobs from now on sees this, and parks the job.
+    turn.workflow.paused = True
+    turn.log(history.Event.PAUSED)
+
+
+def _resume(turn: Turn) -> None:
+    ending.unpause(turn)
+    turn.log(history.Event.RESUMED)
+
+
+def _cancel(turn: Turn) -> None:
+    ending.end(turn, WorkflowStatus.CANCELLED)
+
+
+def _retry(turn: Turn) -> None:
     workflow = turn.workflow
-    if workflow.status is WorkflowStatus.RUNNING:
-        return
-    if workflow.status is not WorkflowStatus.FAILED:
-        raise InvalidTransition(
-            f"Workflow {workflow.id} is {workflow.status}, and only a failed workflow can be retried."
-        )
-    workflow.outcome = workflow.error = workflow.cleanup = None
+    if workflow.cleanup != "failed":
+        _check_retriable(turn)
     workflow.retries += 1
     turn.log(history.Event.RETRIED)
+    if workflow.cleanup == "failed":
+        workflow.cleanup, workflow.cleanup_error = "draining", None
+        return ending.wind_down(turn)
+    workflow.outcome = workflow.error = workflow.cleanup = workflow.hook_ran_for = None
+    workflow.idle_steps = 0
     turn.still_running = frozenset(job.slot for job in jobs.live(turn.tx, workflow.id))
-    advance.enter(turn)
-    turn.close()
+    if allowance := turn.definition.budget.must_complete_within:
+        workflow.deadline = turn.tx.now + micros(allowance)
+        turn.wake(Role.DEADLINE, DEADLINE, at=workflow.deadline)
+    return advance.enter(turn)
+
+
+def _check_retriable(turn: Turn) -> None:
+    workflow = turn.workflow
+    if workflow.compensations_left is not None:
+        raise InvalidTransition(
+            f"Workflow {workflow.id} is failed and its steps are compensated, so it cannot be retried. "
+            "Dispatch a new one."
+        )
+    if workflow.cleanup in ("draining", "running") and cleanup.applies(workflow, turn.definition):
+        raise InvalidTransition(
+            f"Workflow {workflow.id} is failed and its cleanup is still running. Retry it when that is done."
+        )
+
+
+PAUSE = Command("paused", _ACTIVE, WorkflowStatus.PAUSED, _pause)
+RESUME = Command("resumed", (WorkflowStatus.PAUSED,), WorkflowStatus.RUNNING, _resume)
+RETRY = Command("retried", (WorkflowStatus.FAILED,), WorkflowStatus.RUNNING, _retry)
+CANCEL = Command(
+    "cancelled", (*_ACTIVE, WorkflowStatus.PAUSED, WorkflowStatus.FAILED), WorkflowStatus.CANCELLED, _cancel
+)
+
+
+def steer(engine: Engine, workflow_id: int, command: Command, *, cascade: bool = False) -> None:
+    def change(turn: Turn) -> None:
+        workflow = turn.workflow
+        if command.applies_to(workflow.status, workflow.cleanup):
+            command.carry_out(turn)
+        elif workflow.status is not command.leads_to:
+            raise _refusal(workflow, command)
+        if cascade:
+            _cancel_children(turn)
+        turn.close()
+
+    engine.database.transact(lambda tx: change(Turn.lock(engine, tx, workflow_id)))
+
+
+def obey(turn: Turn, role: Role) -> None:
+    """Do what a parent has asked for, if that still makes sense."""
+    workflow, command = turn.workflow, RETRY if role is Role.RETRY else CANCEL
+    if command.applies_to(workflow.status, workflow.cleanup):
+        with suppress(InvalidTransition):
+            command.carry_out(turn)
+    if role is Role.CANCEL_ALL:
+        _cancel_children(turn)
+
+
+def _cancel_children(turn: Turn) -> None:
+    for child_id in workflows.children(turn.tx, turn.workflow.id):
+        turn.tell(child_id, Role.CANCEL_ALL)
+
+
+def _refusal(workflow: Workflow, command: Command) -> InvalidTransition:
+    return InvalidTransition(
+        f"Workflow {workflow.id} is {workflow.status}, so it cannot be {command.verb}. "
+        f"That needs the status {' or '.join(command.allowed_from)}."
+    )

@@ -1,7 +1,7 @@
 """How a workflow looks from outside."""
 
 from dataclasses import dataclass, field
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from typing import Any
 
 import msgspec
@@ -10,13 +10,14 @@ from .. import codec
 from ..definition.model import Definition
 from ..errors import Failure
 from ..store import jobs, listing, workflows
+from ..store.sql import moment
 from ..store.transaction import Transaction
-from ..store.workflows import Listed, WorkflowStatus
+from ..store.workflows import Listed, Workflow, WorkflowStatus
+from . import cleanup
 from .core import Engine
 from .steps import kind_of
 from .turn import Snapshot, not_found
 
-EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _JOBS_LOOKED_AT = 200
 
 
@@ -32,6 +33,7 @@ class WorkflowSummary:
     total_steps: int
     error: Failure | None
     cleanup: str | None
+    cleanup_error: Failure | None
     parent_workflow_id: int | None
     definition_version: str | None
     definition_hash: str
@@ -51,10 +53,6 @@ class WorkflowState(WorkflowSummary):
     waiting_for: list[str] = field(default_factory=list)
     wait_details: dict[str, Any] = field(default_factory=dict)
     progress: dict[str, Any] | None = None
-
-
-def moment(micros: int) -> datetime:
-    return EPOCH + timedelta(microseconds=micros)
 
 
 def status(engine: Engine, tx: Transaction, workflow_id: int) -> WorkflowState:
@@ -86,7 +84,8 @@ def _summary(found: Listed, definition: Definition) -> dict[str, Any]:
         "current_step_name": definition.step_name(workflow.position),
         "total_steps": len(definition.steps),
         "error": workflow.error,
-        "cleanup": None if workflow.cleanup == "draining" else workflow.cleanup,
+        "cleanup": _cleanup(workflow, definition),
+        "cleanup_error": workflow.cleanup_error,
         "parent_workflow_id": workflow.parent_id,
         "definition_version": definition.version,
         "definition_hash": workflow.definition,
@@ -94,6 +93,12 @@ def _summary(found: Listed, definition: Definition) -> dict[str, Any]:
         "created_at": moment(found.created_at),
         "finished_at": moment(found.finished_at) if found.finished_at else None,
     }
+
+
+def _cleanup(workflow: Workflow, definition: Definition) -> str | None:
+    if workflow.cleanup == "draining":
+        return "running" if cleanup.applies(workflow, definition) else None
+    return workflow.cleanup
 
 
 def _activity(snapshot: Snapshot, tx: Transaction) -> dict[str, Any]:
@@ -106,8 +111,10 @@ def _activity(snapshot: Snapshot, tx: Transaction) -> dict[str, Any]:
     if workflow.outcome:
         return {"progress": fields.get("progress")}
     if waiting := workflow.waiting:
-        until = {"until": moment(waiting.until)} if waiting.until else {}
-        return fields | {"wait_type": waiting.type, "wait_details": fields.get("wait_details", {}) | until}
+        details = fields.get("wait_details", {}) | {"until": waiting.until and moment(waiting.until)}
+        applying = {name: value for name, value in details.items() if value is not None}
+        return fields | {"wait_type": waiting.type, "wait_details": applying}
+    fields = {"progress": fields.get("progress")}
     calls = [job for job in jobs.live(tx, workflow.id, _JOBS_LOOKED_AT) if job.slot >= jobs.CALL]
     if calls and calls[0].slot == jobs.CALL and calls[0].progress:
         fields["progress"] = codec.revive(calls[0].progress)

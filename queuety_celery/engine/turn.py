@@ -9,7 +9,7 @@ from .. import codec
 from ..codec import Json
 from ..definition.model import Definition, HandlerRef, Step
 from ..definition.options import RANKS, Options
-from ..errors import GuardrailExceeded, WorkflowNotFound
+from ..errors import Failure, GuardrailExceeded, WorkflowNotFound
 from ..store import history, jobs, links, workflows
 from ..store.jobs import CALL, Job, Role
 from ..store.transaction import Statement, Transaction
@@ -53,7 +53,7 @@ class Turn:
         self.definition = snapshot.definition
         self.taker: Taker | None = None
         self.taken: Job | None = None
-        self.refused = False  # A handler returned, and its step failed all the same.
+        self.refused: Failure | None = None  # Why a step failed although its handler returned.
         self.still_running: frozenset[int] = frozenset()
         self._record = workflows.encode(self.workflow)
         self._standing = self._how_it_stands()
@@ -92,7 +92,7 @@ class Turn:
         return self
 
     def _how_it_stands(self) -> tuple[object, ...]:
-        return self.workflow.outcome, self.workflow.cleanup in ("draining", "running")
+        return self.workflow.outcome, self.workflow.retries, self.workflow.cleanup in ("draining", "running")
 
     @property
     def step(self) -> Step:
@@ -135,6 +135,8 @@ class Turn:
     def finish(self, job: Job) -> None:
         """Remove a job. Unless its lease is still held, `Conflict` ends the turn."""
         self._finished = job, jobs.finish(self.tx, job)
+        if not self._lock:  # Read afresh, the workflow may have moved on. Find out before acting on the job.
+            self.tx.flush()
 
     def call(
         self,
@@ -167,9 +169,18 @@ class Turn:
             jobs.add(self.tx, job, since=since, lease=lease)
         return True
 
-    def wake(self, role: Role = Role.LOOK, slot: int | None = None, *, at: int | None = None) -> None:
+    def wake(
+        self,
+        role: Role = Role.LOOK,
+        slot: int | None = None,
+        *,
+        at: int | None = None,
+        subject: int | None = None,
+    ) -> None:
         """Leave this workflow a job that runs no handler."""
-        jobs.add(self.tx, new_job(self.workflow, self.definition, role, slot or jobs.wake_slot()), at=at)
+        job = new_job(self.workflow, self.definition, role, slot or jobs.wake_slot())
+        job.subject = subject
+        jobs.add(self.tx, job, at=at)
 
     def tell(self, workflow_id: int, role: Role) -> None:
         """A turn changes one workflow. To affect another, it leaves that one a job."""

@@ -26,6 +26,7 @@ _UPDATE = Sql("""
 """)
 _CLEAR = Sql("DELETE FROM {links} WHERE workflow_id = :workflow_id")
 _DELETE = Sql(_CLEAR.text + " AND target_id = :target_id")
+_ANY_OPEN = Sql("SELECT 1 FROM {links} WHERE workflow_id = :workflow_id AND seen IS NULL LIMIT 1")
 _WAITERS = Sql("SELECT workflow_id, queue, priority FROM {links} WHERE target_id = :target_id")
 
 
@@ -41,6 +42,10 @@ def of(tx: Transaction, workflow_id: int) -> list[Link]:
 def find(tx: Transaction, workflow_id: int, target_id: int) -> Link | None:
     row = tx.row(_ONE, workflow_id=workflow_id, target_id=target_id)
     return Link(*row) if row else None
+
+
+def any_open(tx: Transaction, workflow_id: int) -> bool:
+    return bool(tx.rows(_ANY_OPEN, workflow_id=workflow_id))
 
 
 def update(tx: Transaction, workflow_id: int, link: Link) -> None:

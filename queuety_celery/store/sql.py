@@ -3,11 +3,13 @@
 import re
 import time
 from collections.abc import Mapping
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from .tables import NAMES
 
 SECOND = 1_000_000
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 _MYSQL = {
     # UTC_TIMESTAMP ignores the session's time zone, which on a caller's connection is not ours to set.
@@ -54,6 +56,14 @@ class Dialect:
 
 def micros(seconds: float) -> int:
     return round(seconds * SECOND)
+
+
+def timestamp(when: datetime) -> int:
+    return (when - _EPOCH) // timedelta(microseconds=1)
+
+
+def moment(timestamp: int) -> datetime:
+    return _EPOCH + timedelta(microseconds=timestamp)
 
 
 # Escaping can double a payload, past the server's packet limit. JSON text holds no control characters,

@@ -33,6 +33,9 @@ class Waiting(msgspec.Struct, frozen=True, omit_defaults=True):
     until: int | None = None
     correlation: str | None = None
 
+    def over(self, now: int) -> bool:
+        return self.until is not None and now >= self.until
+
 
 class Workflow(msgspec.Struct, omit_defaults=True, kw_only=True):
     """Where a workflow stands. It is read for every job, so nothing in it grows with the work done."""
@@ -51,10 +54,13 @@ class Workflow(msgspec.Struct, omit_defaults=True, kw_only=True):
     paused: bool = False
     outcome: WorkflowStatus | None = None
     error: Failure | None = None
+    failures: int = 0
     retries: int = 0
 
     cleanup: Cleanup | None = None
     compensations_left: int | None = None  # None until compensation has begun.
+    hook_ran_for: WorkflowStatus | None = None
+    cleanup_error: Failure | None = None
 
     deadline: int | None = None
     started_workflows: int = 0
@@ -89,6 +95,18 @@ class Standing(NamedTuple):
     cleanup: str | None
     retries: int
     finished_at: int | None
+
+    @property
+    def outcome(self) -> str | None:
+        return self.status if self.finished_at else None
+
+    @property
+    def final(self) -> bool:
+        return self.status in (WorkflowStatus.COMPLETED, WorkflowStatus.CANCELLED)
+
+    @property
+    def cleaning_up(self) -> bool:
+        return self.cleanup in ("draining", "running")
 
 
 class Listed(NamedTuple):

@@ -111,7 +111,9 @@ class Attempt:
                     raise handlers.Overran
 
     def _succeed(self, value: Any, burst: Burst | None) -> Turn | None:
-        event = Returned(self.job, *calls.accept(self.snapshot.definition, self.job, value), self.seconds)
+        event = Returned(
+            self.job, *calls.accept(self.engine, self.snapshot.definition, self.job, value), self.seconds
+        )
         self.runner.note_duration(calls.handler_of(self.snapshot.definition, self.job), self.seconds)
         if self.context.transaction:
             turn = self._commit_with_writes(self.context.transaction, event)
@@ -129,7 +131,7 @@ class Attempt:
         def boundary(tx: Transaction) -> Turn:
             calls.returned(turn := Turn.lock(self.engine, tx, self.job.workflow_id), event)
             if turn.refused:
-                raise StepError(turn.workflow.error.message if turn.workflow.error else "The step failed.")
+                raise StepError(turn.refused.message)
             return turn.close()
 
         try:

@@ -12,7 +12,7 @@ from sqlalchemy import Connection
 from .. import codec
 from ..engine.core import Engine
 from ..engine.turn import Snapshot
-from ..errors import Failure, QueuetyError, UnstorableValue
+from ..errors import Failure, QueuetyError, StepError, UnstorableValue
 from ..store import jobs
 from ..store.database import FOR_EVER
 from ..store.faults import Conflict
@@ -46,22 +46,23 @@ class StepContext:
         self.index: int | None = job.index
         self.expired = False
         self.transaction: StepTransaction | None = None
-        self._engine = engine
+        self.engine = engine
         self._snapshot = snapshot
-        self._job = job
+        self.job = job
+        self.reset: Callable[[], None] | None = None
         self._checked_at = 0.0
         self._cancelled = False
 
     @property
     def name(self) -> str:
         """The step's name."""
-        return self._job.label[len(self._snapshot.definition.name) + 1 :]
+        return self.job.label[len(self._snapshot.definition.name) + 1 :]
 
     @property
     def key(self) -> str:
         """The same on every attempt, and different for every item and loop pass: an idempotency key."""
-        job = self._job
-        which = {Role.ITEM: job.slot, Role.ON_FAILURE: f"f{self._snapshot.workflow.retries}"}
+        job = self.job
+        which = {Role.ITEM: job.slot, Role.ON_FAILURE: f"failure{self._snapshot.workflow.failures}"}
         return f"{self._snapshot.workflow.uid}-{job.visit}-{which.get(job.role, job.role)}"
 
     @property
@@ -73,9 +74,7 @@ class StepContext:
     def cancelled(self) -> bool:
         """Whether the result is no longer wanted. A long handler can check this and stop early."""
         if not self._cancelled and time.monotonic() - self._checked_at > _CANCEL_CHECK_SECONDS:
-            status = self._engine.database.read(
-                lambda tx: jobs.holder_status(tx, self._job), patience=FOR_EVER
-            )
+            status = self.engine.database.read(lambda tx: jobs.holder_status(tx, self.job), patience=FOR_EVER)
             cleaning_up = self._snapshot.workflow.outcome is not None
             self._cancelled = status is None or (status == WorkflowStatus.CANCELLED and not cleaning_up)
             self._checked_at = time.monotonic()
@@ -87,7 +86,7 @@ class StepContext:
         if self.expired:
             raise QueuetyError("This attempt is past its timeout, so nothing that it writes could commit.")
         if self.transaction is None:
-            self.transaction = StepTransaction(self._engine.database, self._job.token)
+            self.transaction = StepTransaction(self.engine.database, self.job.token)
         return self.transaction.connection
 
     def progress(self, **data: Any) -> None:
@@ -97,11 +96,17 @@ class StepContext:
             raise UnstorableValue(
                 f"The progress takes {len(text):,} bytes, and at most {MAX_PROGRESS_BYTES:,} are allowed."
             )
-        self.write(lambda tx: jobs.fence(tx, self._job, text))
+        self.write(lambda tx: jobs.fence(tx, self.job, text))
+
+    def reset_stream(self) -> None:
+        """In a streaming step, tell readers to discard the chunks so far, and start over."""
+        if self.reset is None:
+            raise StepError("reset_stream() works only in a step derived from StreamingStep.")
+        self.reset()
 
     def write(self, work: Callable[[Transaction], None]) -> bool:
         """Commit fenced work in mid-attempt. Returns False if the lease is gone."""
-        database = self._engine.database
+        database = self.engine.database
         try:
             if self.transaction and database.dialect.sqlite:  # The handler itself holds the one write lock.
                 work(tx := database.join(self.transaction.driver_connection))

@@ -11,6 +11,7 @@ from typing import Any
 
 from ..definition.registry import Handler
 from ..processes import PerProcess
+from . import streaming
 
 
 class Overran(BaseException):
@@ -18,15 +19,20 @@ class Overran(BaseException):
 
 
 def call(handler: Handler, arguments: Sequence[Any], timeout: float | None) -> Any:
-    make: Any = handler.target
-    target = make().handle if inspect.isclass(handler.target) else handler.target
     if timeout is None:
-        value = target(*arguments)
+        value = _begin(handler, arguments)
         return _event_loop.get().run(value, None) if inspect.isawaitable(value) else value
     deadline = time.monotonic() + timeout
     with _alarm(timeout):
-        value = target(*arguments)
+        value = _begin(handler, arguments)
     return _event_loop.get().run(value, deadline - time.monotonic()) if inspect.isawaitable(value) else value
+
+
+def _begin(handler: Handler, arguments: Sequence[Any]) -> Any:
+    if not inspect.isclass(handler.target):
+        return handler.target(*arguments)
+    instance: Any = handler.target()
+    return streaming.run(instance, *arguments) if handler.streams else instance.handle(*arguments)
 
 
 @contextmanager

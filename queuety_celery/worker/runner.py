@@ -66,7 +66,13 @@ class Runner:
         try:
             hinted = True
             while attempt := self._prepare(job, snapshot, report):
-                if (arguments := self._arguments(job, snapshot, hinted)) is None:
+                if (
+                    hinted
+                    and calls.in_window(snapshot.definition, job)
+                    and not self._move_window(job, snapshot)
+                ):
+                    break
+                if (arguments := self._arguments(job, snapshot)) is None:
                     break
                 turn = attempt.run(arguments, burst)
                 report.ran.append((job.workflow_id, job.label))
@@ -111,10 +117,20 @@ class Runner:
             return Attempt(self, job, snapshot, handler, options)
         return None
 
-    def _arguments(self, job: Job, snapshot: Snapshot, hinted: bool) -> list[str] | None:
+    def _move_window(self, job: Job, snapshot: Snapshot) -> bool:
+        quick = calls.handler_of(snapshot.definition, job).name in self._quick_handlers
+        return self.commit(job, None, lambda turn: calls.claimed(turn, job, quick)) is not None
+
+    def _arguments(self, job: Job, snapshot: Snapshot) -> list[str] | None:
         if job.role is jobs.Role.STEP and snapshot.state_text:
             return [snapshot.state_text]
-        return self._database.read(lambda tx: calls.arguments(snapshot, job, tx), patience=FOR_EVER)
+
+        def read(tx: Transaction) -> list[str] | None:
+            arguments = calls.arguments(snapshot, job, tx)
+            # If the job is still ours afterwards, what was read belongs to its step and to no later one.
+            return arguments if jobs.holder_status(tx, job) else None
+
+        return self._database.read(read, patience=FOR_EVER)
 
     def commit(
         self, job: Job, snapshot: Snapshot | None, change: Callable[[Turn], None], burst: Burst | None = None

@@ -20,7 +20,7 @@ class CallKind(Kind[Call]):
             return Done(event.value, event.goto, event.details)
         return Fail(event.failure) if isinstance(event, Raised) else None
 
-    def accept(self, step: Call, job: Job, value: Any) -> tuple[Json, str | None]:
+    def accept(self, step: Call, job: Job, value: Any, limit: int) -> tuple[Json, str | None]:
         if step.result_key is None:
             return accept_output(value)
         return {step.result_key: prepare(value, "output")}, next_step(value) if isinstance(

@@ -3,13 +3,15 @@
 from abc import ABC, abstractmethod
 from typing import Any, Generic, TypeVar
 
-from ...codec import Json, is_control_key, prepare
-from ...definition.model import BaseStep
-from ...errors import StepError
+from ...codec import MISSING, Json, at_path, is_control_key, prepare, restore
+from ...definition import checks
+from ...definition.model import BaseStep, WaitStep
+from ...errors import StepError, WaitTimeout
 from ...store import workflows
 from ...store.jobs import Job
+from ...store.sql import micros
 from ...store.transaction import Transaction
-from ..outcomes import Event, Outcome
+from ..outcomes import Done, Event, Outcome
 from ..turn import Snapshot, Turn
 
 S = TypeVar("S", bound=BaseStep)
@@ -18,12 +20,27 @@ S = TypeVar("S", bound=BaseStep)
 class Kind(ABC, Generic[S]):
     """Raising `StepError` from `enter` or `resume` fails the workflow."""
 
+    has_window = False  # Whether it needs to hear of each claim.
+    outlasts_its_workflow = False  # Whether it goes on hearing of other workflows after a failure or cancel.
+
     @abstractmethod
     def enter(self, step: S, turn: Turn) -> Outcome:
         """Begin the step; also after a retry, when what the failed pass left is still there."""
 
     def resume(self, step: S, turn: Turn, event: Event) -> Outcome | None:
         """React to an event. None means that nothing has changed."""
+        return None
+
+    def stop(self, step: S, turn: Turn) -> None:
+        """The workflow has ended for good: stop what the step has started elsewhere."""
+        return
+
+    def busy(self, step: S, turn: Turn) -> bool:
+        """Whether any of that is still under way."""
+        return False
+
+    def abandon(self, step: S, turn: Turn) -> dict[str, Json] | None:
+        """The part-done output of a step that will not finish, if there is any to compensate."""
         return None
 
     def leave(self, step: S, turn: Turn) -> None:
@@ -34,15 +51,15 @@ class Kind(ABC, Generic[S]):
         """The fields of the status that this step knows about."""
         return {}
 
-    def claimed(self, step: S, turn: Turn, job: Job) -> None:
+    def claimed(self, step: S, turn: Turn, job: Job, quick: bool) -> None:
         """A worker has claimed one of the step's items."""
         return
 
-    def arguments(self, step: S, snapshot: Snapshot, job: Job, tx: Transaction) -> list[str]:
-        """The stored text of each argument of a job's handler."""
+    def arguments(self, step: S, snapshot: Snapshot, job: Job, tx: Transaction) -> list[str] | None:
+        """The stored text of each argument of a job's handler; None if the step is over."""
         return [snapshot.state_text or workflows.state(tx, snapshot.workflow.id)]
 
-    def accept(self, step: S, job: Job, value: Any) -> tuple[Json, str | None]:
+    def accept(self, step: S, job: Job, value: Any, limit: int) -> tuple[Json, str | None]:
         """The stored form of what a handler returned, and the step to which it jumps. No I/O."""
         return accept_output(value)
 
@@ -64,3 +81,33 @@ def next_step(value: dict[Any, Any]) -> str | None:
     if goto is not None and not isinstance(goto, str):
         raise StepError(f"_next_step must be the name of a step, or END, not a {type(goto).__name__}.")
     return goto
+
+
+def look_up(turn: Turn, path: str, what: str) -> Any:
+    """The value in the state under a key or a dotted path."""
+    key = path if path in turn.state else path.partition(".")[0]
+    value = at_path({key: restore(turn.state[key])}, path) if key in turn.state else MISSING
+    if value is MISSING:
+        raise StepError(f"The state has no {path!r} ({what}). Its keys are: {checks.listing(turn.state)}.")
+    return value
+
+
+def items_of(turn: Turn, key: str) -> list[Json]:
+    if not isinstance(items := turn.state.get(key), list):
+        found = look_up(turn, key, "items_key")
+        where = "a list" if key in turn.state else "a list at the top level of the state"
+        raise StepError(f"state[{key!r}] must be {where}, and it is a {type(found).__name__}.")
+    return items
+
+
+def time_limit(step: WaitStep, turn: Turn) -> int | None:
+    return None if step.timeout is None else turn.tx.now + micros(step.timeout)
+
+
+def time_out(step: WaitStep, awaited: str) -> Done:
+    if step.on_timeout is None:
+        raise WaitTimeout(
+            f"The wait for {awaited} timed out after {step.timeout:g} seconds. "
+            "Retry the workflow to wait again, or give the step an on_timeout."
+        )
+    return Done(goto=step.on_timeout, details={"timed_out": True})

@@ -1,0 +1,155 @@
+"""The builder's workflow-wide options, and dispatching. `WorkflowBuilder` adds the steps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import count
+from typing import Any, Self, Unpack
+
+import msgspec
+
+from ..definition import checks, model
+from ..definition.checks import Duration
+from ..definition.model import END, Definition
+from ..definition.options import Priority, StepOptions, overlay, parse_options
+from ..engine import dispatch
+from ..engine.core import Engine
+from ..errors import DefinitionError, InvalidArgument
+from .handlers import HandlerLike, reference
+from .steps import span
+
+MAX_NESTING = 32
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class BaseBuilder:
+    _engine: Callable[[], Engine]
+    _draft: Definition
+    _key: str | None = None
+
+    def on_queue(self, queue: str) -> Self:
+        return self._default(queue=queue)
+
+    def with_priority(self, priority: Priority | str) -> Self:
+        return self._default(priority=priority)
+
+    def max_attempts(self, n: int) -> Self:
+        return self._default(max_attempts=n)
+
+    def version(self, label: str) -> Self:
+        """A label of your own, shown as `definition_version`."""
+        return self._with(version=checks.name(label, "A version"))
+
+    def idempotency_key(self, key: str) -> Self:
+        """Dispatching again with this key and the same payload returns the first workflow's id."""
+        return replace(self, _key=checks.name(key, "idempotency_key"))
+
+    def compensate_with(self, handler: HandlerLike, **options: Unpack[StepOptions]) -> Self:
+        """Undo the step before this call: on a cancel, and on a failure with `compensate_on_failure()`."""
+        if not self._draft.steps or self._draft.steps[-1].compensation:
+            raise DefinitionError("compensate_with must follow a step, and each step has at most one.")
+        *earlier, last = self._draft.steps
+        return self._with(
+            steps=(*earlier, msgspec.structs.replace(last, compensation=reference(handler, options)))
+        )
+
+    def compensate_on_failure(self) -> Self:
+        return self._with(compensate_on_failure=True)
+
+    def on_cancel(self, handler: HandlerLike, **options: Unpack[StepOptions]) -> Self:
+        """Run `handler(state)` after a cancel, once the compensations are done."""
+        return self._with(on_cancel=reference(handler, options))
+
+    def on_failure(self, handler: HandlerLike, **options: Unpack[StepOptions]) -> Self:
+        """Run `handler(state)` after a failure, once the compensations are done."""
+        return self._with(on_failure=reference(handler, options))
+
+    def must_complete_within(
+        self, seconds: Duration = 0, *, minutes: float = 0, hours: float = 0, days: float = 0
+    ) -> Self:
+        """Fail a workflow that takes longer, also while it waits or is paused."""
+        what = "must_complete_within"
+        allowance = checks.seconds(span(seconds, minutes, hours, days, what), what, positive=True)
+        return self._budget(must_complete_within=allowance)
+
+    def prune_state_after(self, steps: int = 2) -> Self:
+        """Keep only the payload's keys, and those written by the last `steps` steps that wrote anything."""
+        return self._with(prune_state_after=checks.count(steps, "prune_state_after"))
+
+    def max_transitions(self, n: int) -> Self:
+        return self._budget(max_transitions=checks.count(n, "max_transitions"))
+
+    def max_for_each_items(self, n: int) -> Self:
+        return self._budget(max_for_each_items=checks.count(n, "max_for_each_items"))
+
+    def max_state_bytes(self, n: int) -> Self:
+        return self._budget(max_state_bytes=checks.count(n, "max_state_bytes"))
+
+    def max_started_workflows(self, n: int) -> Self:
+        return self._budget(max_started_workflows=checks.count(n, "max_started_workflows", least=0))
+
+    def dispatch(self, payload: dict[str, Any] | None = None, *, idempotency_key: str | None = None) -> int:
+        """Start a workflow and return its id. Once this returns, the workflow cannot be lost."""
+        key = self._key
+        if idempotency_key is not None:
+            key = checks.name(idempotency_key, "idempotency_key", error=InvalidArgument)
+        definition = self.definition
+        return dispatch.dispatch(self._engine(), definition, payload, key)
+
+    @cached_property
+    def definition(self) -> Definition:
+        """The finished definition. Raises `DefinitionError` for what could not be known call by call."""
+        draft = self._draft
+        if not draft.steps:
+            raise DefinitionError(f"The workflow {draft.name!r} has no steps. Add one with then().")
+        for step in draft.steps:
+            for target in step.jumps():
+                if target is not None and target not in draft.positions:
+                    known = checks.listing(each.name for each in draft.steps)
+                    raise DefinitionError(
+                        f"The step {step.name!r} jumps to {target!r}, which is not a step. "
+                        f"Use END or one of {known}."
+                    )
+        return draft
+
+    def __repr__(self) -> str:
+        return f"<workflow {self._draft.name!r}: {checks.listing(step.name for step in self._draft.steps)}>"
+
+    def _with(self, **changes: Any) -> Self:
+        return replace(self, _draft=Definition(**msgspec.structs.asdict(self._draft) | changes))
+
+    def _default(self, **option: Any) -> Self:
+        return self._with(defaults=overlay(parse_options(option), self._draft.defaults))
+
+    def _budget(self, **limit: Any) -> Self:
+        return self._with(budget=msgspec.structs.replace(self._draft.budget, **limit))
+
+    def _add(self, step: model.Step) -> Self:
+        return self._with(steps=(*self._draft.steps, step))
+
+    def _name(self, given: str | None, default: str) -> str:
+        taken = self._draft.positions
+        if given is None:
+            numbered = (default if n == 1 else f"{default}_{n}" for n in count(1))
+            return next(name for name in numbered if name not in taken)
+        if checks.name(given, "A step's name") in taken:
+            whose = "END" if given == END else "an earlier step"
+            raise DefinitionError(f"The step name {given!r} already belongs to {whose}. Choose another.")
+        return given
+
+
+def as_child(builder: object) -> Definition:
+    if not isinstance(builder, BaseBuilder):
+        raise DefinitionError(f"A child must be a builder, from queuety.workflow(...), not {builder!r:.80}.")
+    if builder._key is not None:
+        raise DefinitionError(
+            f"{builder!r} has an idempotency key, so it cannot be a child. "
+            "Children start exactly once without."
+        )
+    if builder.definition.depth >= MAX_NESTING:
+        raise DefinitionError(
+            f"Workflows nest at most {MAX_NESTING} deep. Flatten this one, or use a repeat."
+        )
+    return builder.definition

@@ -1,0 +1,137 @@
+"""Compensations and hooks: durable jobs, one at a time, newest first.
+
+The plan is kept as parts. The shared part is the state for the next compensation, and each other part
+says how to get from there to the state for the one before it. So no state is stored twice.
+"""
+
+from collections.abc import Iterator
+
+import msgspec
+
+from .. import codec
+from ..codec import Json
+from ..definition.model import Definition, HandlerRef
+from ..store import history, parts, workflows
+from ..store.jobs import Job, Role
+from ..store.parts import SHARED
+from ..store.transaction import Transaction
+from ..store.workflows import Workflow, WorkflowStatus
+from . import replay
+from .outcomes import Raised, Returned
+from .steps import kind_of
+from .turn import Snapshot, Turn
+
+ROLES = (Role.COMPENSATION, Role.ON_CANCEL, Role.ON_FAILURE)
+
+
+def compensates(workflow: Workflow, definition: Definition) -> bool:
+    wanted = workflow.outcome is WorkflowStatus.CANCELLED or definition.compensate_on_failure
+    return wanted and any(step.compensation for step in definition.steps)
+
+
+def applies(workflow: Workflow, definition: Definition) -> bool:
+    """Whether this ended workflow has any cleanup at all."""
+    return bool(compensates(workflow, definition) or _hook(workflow, definition)[0] or workflow.hook_ran_for)
+
+
+def proceed(turn: Turn) -> None:
+    """Nothing of the workflow is running: add the next job of the cleanup, if there is one."""
+    workflow = turn.workflow
+    if workflow.compensations_left is None and compensates(workflow, turn.definition):
+        _plan(turn)
+    if workflow.entered and (workflow.compensations_left or workflow.outcome is WorkflowStatus.CANCELLED):
+        workflow.entered = False
+        if not workflow.compensations_left:  # Otherwise the plan has taken the place of its rows.
+            kind_of(turn.step).leave(turn.step, turn)
+    hook, role = _hook(workflow, turn.definition)
+    workflow.cleanup = "running"
+    if workflow.compensations_left:
+        slot = workflow.compensations_left - 1
+        visit, position, *_ = codec.loads(parts.inputs(turn.tx, workflow.id, [slot])[slot])
+        ref = turn.definition.steps[position].compensation
+        assert ref
+        turn.call(ref, Role.COMPENSATION, place=(visit, position))
+    elif hook and workflow.hook_ran_for is not workflow.outcome:
+        turn.call(hook, role)
+    else:
+        workflow.cleanup = "done" if applies(workflow, turn.definition) else None
+
+
+def record(turn: Turn, event: Returned | Raised) -> None:
+    """One job of the cleanup has ended."""
+    workflow, job = turn.workflow, event.job
+    if isinstance(event, Raised):
+        step = turn.definition.step_name(job.position) if job.role is Role.COMPENSATION else job.role.value
+        workflow.cleanup, workflow.cleanup_error = "failed", msgspec.structs.replace(event.failure, step=step)
+        happened = history.Event.CLEANUP_FAILED
+    elif job.role is Role.COMPENSATION:
+        _step_back(turn)
+        workflow.cleanup, happened = "draining", history.Event.COMPENSATED
+    else:
+        workflow.hook_ran_for = (
+            WorkflowStatus.CANCELLED if job.role is Role.ON_CANCEL else WorkflowStatus.FAILED
+        )
+        workflow.cleanup, happened = "draining", history.Event.HOOK_COMPLETED
+    details = {"role": job.role.value} | (event.details if isinstance(event, Returned) else {})
+    history.append(turn.tx, workflow.id, happened, job.position, job.visit, details)
+
+
+def handler_of(definition: Definition, job: Job) -> HandlerRef | None:
+    if job.role is Role.COMPENSATION:
+        return definition.steps[job.position].compensation
+    return definition.on_cancel if job.role is Role.ON_CANCEL else definition.on_failure
+
+
+def arguments(snapshot: Snapshot, job: Job, tx: Transaction) -> list[str] | None:
+    if job.role is Role.COMPENSATION:
+        return list(parts.inputs(tx, job.workflow_id, [SHARED]).values()) or None
+    return [snapshot.state_text or workflows.state(tx, job.workflow_id)]
+
+
+def _hook(workflow: Workflow, definition: Definition) -> tuple[HandlerRef | None, Role]:
+    if workflow.outcome is WorkflowStatus.CANCELLED:
+        return definition.on_cancel, Role.ON_CANCEL
+    return definition.on_failure, Role.ON_FAILURE
+
+
+def _passes(turn: Turn) -> Iterator[tuple[int | None, int | None, dict[str, Json]]]:
+    """The visit, position and state of each pass that has something to undo, oldest first."""
+    workflow, steps = turn.workflow, turn.definition.steps
+    for entry, state in replay.states(turn.tx, workflow.id):
+        if steps[entry.position or 0].compensation:
+            yield entry.visit, entry.position, state
+    if workflow.entered and turn.step.compensation:
+        part_done = kind_of(turn.step).abandon(turn.step, turn)
+        if part_done is not None:
+            yield workflow.visit, workflow.position, turn.state | part_done
+
+
+def _plan(turn: Turn) -> None:
+    plan: list[str] = []
+    earlier: dict[str, Json] = {}
+    for visit, position, state in _passes(turn):
+        restore = {
+            key: value for key, value in earlier.items() if key not in state or state[key] is not value
+        }
+        plan.append(codec.dumps([visit, position, restore, [key for key in state if key not in earlier]]))
+        earlier = state
+    if not plan:
+        return
+    if turn.workflow.entered:
+        kind_of(turn.step).leave(turn.step, turn)
+    parts.add(turn.tx, turn.workflow.id, [(SHARED, codec.dumps(earlier)), *enumerate(plan)])
+    turn.workflow.compensations_left = len(plan)
+
+
+def _step_back(turn: Turn) -> None:
+    workflow = turn.workflow
+    slot = workflow.compensations_left = (workflow.compensations_left or 1) - 1
+    if not slot:
+        parts.clear(turn.tx, workflow.id)
+        return
+    inputs = parts.inputs(turn.tx, workflow.id, [SHARED, slot])
+    *_, restore, added = codec.loads(inputs[slot])
+    state = codec.loads(inputs[SHARED]) | restore
+    for key in added:
+        del state[key]
+    parts.set_input(turn.tx, workflow.id, SHARED, codec.dumps(state))

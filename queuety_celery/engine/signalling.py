@@ -1,0 +1,131 @@
+"""Sending signals, and people's answers."""
+
+from dataclasses import dataclass
+
+from .. import codec
+from ..definition import checks
+from ..definition.model import SignalWait
+from ..errors import IdempotencyConflict, InvalidArgument, InvalidTransition
+from ..store import history, jobs, keys, signals
+from ..store.jobs import Role
+from ..store.keys import Key
+from ..store.transaction import Transaction
+from ..store.workflows import WorkflowStatus
+from .core import Engine
+from .steps.signals import fits, matches, satisfied
+from .turn import Snapshot, Turn, new_job
+
+
+@dataclass(frozen=True)
+class Message:
+    workflow_id: int
+    name: str
+    data: str
+    key: str | None
+
+    @classmethod
+    def of(cls, engine: Engine, workflow_id: int, name: object, data: object, key: object) -> "Message":
+        stored = codec.prepare({} if data is None else data, "data")
+        return cls(
+            workflow_id,
+            checks.name(name, "A signal's name", error=InvalidArgument),
+            codec.dumps_within(stored, engine.settings.max_state_bytes, "The signal's data"),
+            None if key is None else checks.name(key, "idempotency_key", error=InvalidArgument),
+        )
+
+
+def signal(engine: Engine, message: Message) -> None:
+    def send(tx: Transaction) -> None:
+        # The lock puts the signal clearly before or after the turn that decides a time-out.
+        snapshot = Snapshot.load(engine, tx, message.workflow_id, lock=True)
+        if not _sent_before(tx, message):
+            _store(tx, snapshot, message, wake=snapshot.workflow.waiting is not None)
+
+    engine.database.transact(send)
+
+
+def answer(engine: Engine, message: Message, step_name: str | None) -> None:
+    """Like `signal`, but only for a question that is being asked: a double click approves one draft."""
+
+    def send(tx: Transaction) -> None:
+        turn = Turn.lock(engine, tx, message.workflow_id)
+        if not _sent_before(tx, message):
+            _check_status(turn.snapshot)
+            position = _question(turn, message, step_name)
+            _store(tx, turn.snapshot, message, position, wake=turn.workflow.waiting is not None)
+            turn.workflow.answered = True
+            turn.close()
+
+    engine.database.transact(send)
+
+
+def _store(
+    tx: Transaction, snapshot: Snapshot, message: Message, position: int | None = None, *, wake: bool
+) -> None:
+    _check_status(snapshot)
+    workflow = snapshot.workflow
+    if message.key and (
+        use := keys.take(tx, Key.of_signal(message.key, workflow.id), _digest(message), workflow.id)
+    ):
+        return _check_same(message, use)
+    signals.add(tx, workflow.id, message.name, message.data, position)
+    history.append(tx, workflow.id, history.Event.SIGNAL, details={"signal": message.name}, data=message.data)
+    if wake:
+        jobs.add(tx, new_job(workflow, snapshot.definition, Role.LOOK, jobs.wake_slot()))
+    return None
+
+
+def _sent_before(tx: Transaction, message: Message) -> bool:
+    """A repeat does nothing, even if the first one has since let the workflow complete."""
+    if use := message.key and keys.find(tx, Key.of_signal(message.key, message.workflow_id)):
+        _check_same(message, use)
+    return bool(use)
+
+
+def _digest(message: Message) -> str:
+    return codec.digest([message.name, codec.loads(message.data)])
+
+
+def _check_same(message: Message, use: keys.Use) -> None:
+    if use.digest != _digest(message):
+        raise IdempotencyConflict(
+            f"The idempotency key {message.key!r} was already used for another signal to workflow "
+            f"{use.workflow_id}. Use a new key for a new signal.",
+            use.workflow_id,
+        )
+
+
+def _check_status(snapshot: Snapshot) -> None:
+    workflow = snapshot.workflow
+    if workflow.outcome in (WorkflowStatus.COMPLETED, WorkflowStatus.CANCELLED):
+        raise InvalidTransition(f"Workflow {workflow.id} is {workflow.status}, so no signal can reach it.")
+
+
+def _question(turn: Turn, message: Message, step_name: str | None) -> int | None:
+    """The position of the wait that this answers; None for whichever comes first."""
+    workflow = turn.workflow
+    waits = {
+        position: step
+        for position, step in enumerate(turn.definition.steps)
+        if isinstance(step, SignalWait) and message.name in step.signals and step_name in (None, step.name)
+    }
+    step, waiting = waits.get(workflow.position), workflow.waiting
+    if step and waiting and not workflow.outcome:
+        matched = matches(step, workflow, waiting, turn.tx)
+        if satisfied(step, matched) or any(signal.name == message.name for signal in matched):
+            why = f"its step {step.name!r} has been answered already"
+        elif waiting.over(turn.tx.now):
+            why = f"its step {step.name!r} has timed out"
+        elif not fits(step, waiting, message.data):
+            why = f"the data does not match what its step {step.name!r} waits for"
+        else:
+            return workflow.position
+    elif not (ahead := [each for each in waits if each >= workflow.position + workflow.entered]):
+        why = f"no step{f' named {step_name!r}' if step_name else ''} is waiting for that, or is going to"
+    elif workflow.answered:
+        why = f"it has not reached its step {waits[ahead[0]].name!r}. Answer when it is waiting there"
+    else:
+        return ahead[0] if step_name else None
+    raise InvalidTransition(
+        f"Workflow {workflow.id} is {workflow.status}, and cannot take the answer {message.name!r}: {why}."
+    )

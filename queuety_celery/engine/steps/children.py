@@ -1,0 +1,77 @@
+"""What the steps that start or await other workflows have in common."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ... import codec
+from ...codec import Json
+from ...definition.model import Definition
+from ...definition.options import RANKS
+from ...errors import Failure, GuardrailExceeded
+from ...store import links, workflows
+from ...store.links import Link
+from ...store.transaction import Transaction
+from ...store.workflows import Workflow, WorkflowStatus
+from ..start import new_workflow, start
+from ..turn import Turn
+
+Payload = dict[str, Json]
+
+
+def check_budget(turn: Turn, count: int) -> None:
+    allowed, wanted = turn.definition.budget.max_started_workflows, turn.workflow.started_workflows + count
+    if allowed is not None and wanted > allowed:
+        raise GuardrailExceeded(
+            f"This step would bring the workflows started to {wanted:,}, and max_started_workflows allows "
+            f"{allowed:,}."
+        )
+
+
+def start_children(
+    turn: Turn, definition: Definition, shared: Payload, own: Sequence[Payload], *, merged_back: bool = False
+) -> list[int]:
+    """Start a child for each of `own`: all of them, or none."""
+    limit, shared_size = turn.engine.settings.max_state_bytes, len(codec.dumps(shared))
+    for index, extra in enumerate(own):
+        if shared_size + len(codec.dumps(extra)) > limit:
+            codec.dumps_within(shared | extra, limit, f"The payload of child {index}")
+
+    def child(payload: Payload) -> tuple[Workflow, Payload]:
+        workflow = new_workflow(definition, payload)
+        workflow.parent_id, workflow.written = turn.workflow.id, [] if merged_back else None
+        return workflow, payload
+
+    turn.workflow.started_workflows += len(own)
+    return start(turn.engine, turn.tx, definition, (child(shared | extra) for extra in own))
+
+
+def add_links(turn: Turn, new: Sequence[Link]) -> None:
+    defaults = turn.definition.defaults
+    links.add(turn.tx, turn.workflow.id, new, defaults.queue or "", RANKS[defaults.priority])
+
+
+def explain(tx: Transaction, workflow_id: int) -> Failure:
+    """Why another workflow did not complete."""
+    loaded = workflows.load(tx, workflow_id, lock=False)
+    if (
+        not loaded
+        or loaded.workflow.outcome is not WorkflowStatus.FAILED
+        or not (error := loaded.workflow.error)
+    ):
+        return Failure("WorkflowCancelled", f"Workflow {workflow_id} was cancelled.")
+    message = f"Workflow {workflow_id} failed in step {error.step!r} with {error!s:.2000}"
+    return Failure("WorkflowFailed", message, error.traceback, attempts=error.attempts)
+
+
+def describe_links(
+    tx: Transaction, workflow_id: int, mode: str, quorum: int | None, result_key: str | None
+) -> dict[str, Any]:
+    seen = {str(link.target_id): link.seen for link in links.of(tx, workflow_id)}
+    details = {
+        "matched": [each for each in seen if seen[each] == WorkflowStatus.COMPLETED],
+        "remaining": [each for each in seen if seen[each] is None],
+        "failed": [each for each in seen if seen[each] not in (None, WorkflowStatus.COMPLETED)],
+        "result_key": result_key,
+        "quorum": quorum,
+    }
+    return {"wait_mode": mode, "waiting_for": list(seen), "wait_details": details}

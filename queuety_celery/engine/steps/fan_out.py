@@ -1,0 +1,238 @@
+"""What `parallel`, `for_each` and `run_workflow` share: parts that run apart, and one join.
+
+A part is a job if it has a handler, or a child workflow if it has a definition. Parts start in order,
+and each result is recorded under the workflow's lock, so exactly one of them settles the step.
+"""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import msgspec
+
+from ... import codec
+from ...codec import Json
+from ...definition.model import Definition, FanOut
+from ...errors import Failure, StepError
+from ...store import history, jobs, joins, links, parts, workflows
+from ...store.jobs import Role
+from ...store.joins import Tally
+from ...store.links import Link
+from ...store.transaction import Transaction
+from ...store.workflows import Waiting, WorkflowStatus
+from ..outcomes import Done, Event, Fail, Outcome, Raised, Returned, Wait, Woken
+from ..quorum import Quorum
+from ..turn import Snapshot, Turn
+from . import children
+from .kind import Kind
+
+F = TypeVar("F", bound=FanOut)
+
+_NO_RETRY_WILL_DO = 2**31 - 1
+
+
+class FanOutKind(Kind[F]):
+    outlasts_its_workflow = True
+
+    @abstractmethod
+    def open(self, step: F, turn: Turn) -> Tally:
+        """Check the work, and store the parts."""
+
+    @abstractmethod
+    def start(self, step: F, turn: Turn, slots: Sequence[int]) -> None:
+        """Give each of these parts its job or its child."""
+
+    @abstractmethod
+    def top_up(self, step: F, turn: Turn, tally: Tally) -> None:
+        """Start as many more parts as should be under way."""
+
+    @abstractmethod
+    def conclude(self, step: F, turn: Turn, tally: Tally) -> Outcome:
+        """Enough parts have succeeded."""
+
+    @abstractmethod
+    def collected(self, step: F, tx: Transaction, workflow_id: int, tally: Tally) -> dict[str, Json]:
+        """What the parts that have ended add to the state."""
+
+    def keep(self, step: F, tally: Tally, succeeded: bool, text: str) -> bool:
+        """Count a result's size, and say whether to keep it."""
+        return True
+
+    def check_size(self, step: F, turn: Turn, tally: Tally) -> None:
+        return
+
+    def enter(self, step: F, turn: Turn) -> Outcome:
+        if tally := joins.load(turn.tx, turn.workflow.id):
+            self._reopen(step, turn, tally)
+        else:
+            joins.add(turn.tx, turn.workflow.id, tally := self.open(step, turn))
+        return self._proceed(step, turn, tally, None) or Wait(
+            Waiting("workflow") if step.all_children else None
+        )
+
+    def resume(self, step: F, turn: Turn, event: Event) -> Outcome | None:
+        if isinstance(event, Woken):
+            return self._hear_from_child(step, turn, event.job.subject)
+        if event.job.role is Role.REDUCER:
+            return Fail(event.failure) if isinstance(event, Raised) else self.reduced(step, turn, event)
+        if isinstance(event, Raised):
+            return self._part_ended(step, turn, event.job.slot, event.failure)
+        return self._part_ended(step, turn, event.job.slot, event.value, event.details)
+
+    def reduced(self, step: F, turn: Turn, event: Returned) -> Done:
+        return Done(event.value, event.goto, event.details)
+
+    def stop(self, step: F, turn: Turn) -> None:
+        cancelled = turn.workflow.outcome is WorkflowStatus.CANCELLED
+        tally = _tally(turn)
+        for link in links.of(turn.tx, turn.workflow.id):
+            if link.seen == WorkflowStatus.FAILED and cancelled:
+                self._forget_failure(turn, tally, link.slot)
+            elif link.seen:
+                continue
+            if cancelled:  # It may fail first, but it will be cancelled all the same, and then clean up.
+                links.update(
+                    turn.tx, turn.workflow.id, Link(link.target_id, link.slot, None, _NO_RETRY_WILL_DO)
+                )
+            turn.tell(link.target_id, Role.CANCEL)
+        joins.save(turn.tx, turn.workflow.id, tally)
+
+    def busy(self, step: F, turn: Turn) -> bool:
+        return bool(step.children()) and links.any_open(turn.tx, turn.workflow.id)
+
+    def abandon(self, step: F, turn: Turn) -> dict[str, Json] | None:
+        tally = _tally(turn)
+        return self.collected(step, turn.tx, turn.workflow.id, tally) if tally.succeeded else None
+
+    def leave(self, step: F, turn: Turn) -> None:
+        for table in (joins, parts, links):
+            table.clear(turn.tx, turn.workflow.id)
+
+    def describe(self, step: F, snapshot: Snapshot, tx: Transaction) -> dict[str, Any]:
+        workflow = snapshot.workflow
+        fields = {}
+        if step.children():
+            fields = children.describe_links(tx, workflow.id, step.mode, step.quorum, step.result_key)
+        if workflow.compensations_left is None and (tally := joins.load(tx, workflow.id)):
+            fields["progress"] = {"total": tally.total, "succeeded": tally.succeeded, "failed": tally.failed}
+        return fields
+
+    def start_children(
+        self, turn: Turn, definition: Definition, shared: children.Payload, own: dict[int, children.Payload]
+    ) -> None:
+        ids = children.start_children(turn, definition, shared, list(own.values()), merged_back=True)
+        children.add_links(turn, [Link(child_id, slot) for child_id, slot in zip(ids, own, strict=True)])
+
+    def _part_ended(
+        self, step: F, turn: Turn, slot: int, result: str | Failure, details: dict[str, Any] | None = None
+    ) -> Outcome | None:
+        tally, failure = _tally(turn), None
+        if isinstance(result, Failure):
+            failure, text = msgspec.structs.replace(result, index=slot), codec.dumps(str(result))
+        else:
+            turn.log(history.Event.ITEM_COMPLETED, {"index": slot, **(details or {})}, text := result)
+        kept = text if self.keep(step, tally, not failure, text) else None
+        parts.end(turn.tx, turn.workflow.id, slot, not failure, tally.succeeded, kept)
+        tally.succeeded, tally.failed = tally.succeeded + (not failure), tally.failed + bool(failure)
+        return self._proceed(step, turn, tally, failure)
+
+    def _proceed(self, step: F, turn: Turn, tally: Tally, failure: Failure | None) -> Outcome | None:
+        try:
+            if turn.workflow.outcome:
+                return None
+            quorum = Quorum.of(step.mode, step.quorum, tally.total)
+            verdict = quorum.verdict(tally.succeeded, tally.failed)
+            if verdict is False:
+                return Fail(_out_of_reach(quorum, tally, failure))
+            self.check_size(step, turn, tally)
+            if verdict is None:
+                self.top_up(step, turn, tally)
+                return None
+        finally:
+            joins.save(turn.tx, turn.workflow.id, tally)
+        if tally.started > tally.ended:
+            _drop_the_rest(turn)
+        return self.conclude(step, turn, tally)
+
+    def _hear_from_child(self, step: F, turn: Turn, child_id: int | None) -> Outcome | None:
+        tx, workflow_id = turn.tx, turn.workflow.id
+        if child_id is None or not (link := links.find(tx, workflow_id, child_id)) or link.seen:
+            return None
+        child = workflows.standings(tx, [child_id])[child_id]
+        old_news = child.outcome == WorkflowStatus.FAILED and child.retries < link.retries
+        if not child.outcome or child.cleaning_up or old_news:
+            return None
+        record, state = workflows.states(tx, [child_id])[child_id]
+        # A last step that succeeded after the cancel, and was not undone, has still done the child's work.
+        definition = step.part(link.slot)
+        assert isinstance(definition, Definition)
+        finished = record.position == len(definition.steps) and record.compensations_left is None
+        if child.outcome != WorkflowStatus.COMPLETED and not (finished and turn.workflow.outcome):
+            links.update(tx, workflow_id, link._replace(seen=child.outcome))
+            return self._part_ended(step, turn, link.slot, children.explain(tx, child_id))
+        links.update(tx, workflow_id, link._replace(seen=WorkflowStatus.COMPLETED.value))
+        values = codec.loads(state)
+        written = codec.dumps({key: values[key] for key in record.written or ()})
+        return self._part_ended(step, turn, link.slot, written, {"workflow": child_id})
+
+    def _reopen(self, step: F, turn: Turn, tally: Tally) -> None:
+        """After a retry: what has succeeded is kept, and so is what is still running."""
+        verdict = Quorum.of(step.mode, step.quorum, tally.total).verdict(tally.succeeded, tally.failed)
+        if verdict:
+            return
+        linked = {link.slot: link for link in links.of(turn.tx, turn.workflow.id)}
+        again = []
+        for slot, failed in parts.unfinished(turn.tx, turn.workflow.id, tally.started).items():
+            if failed:
+                self._forget_failure(turn, tally, slot)
+            if slot not in linked or (failed and not _retry_child(turn, linked[slot])):
+                again.append(slot)
+        tally.claimed, tally.opened_at = tally.started - len(again), turn.tx.now
+        self.start(step, turn, again)
+
+    def _forget_failure(self, turn: Turn, tally: Tally, slot: int) -> None:
+        parts.reopen(turn.tx, turn.workflow.id, slot)
+        tally.failed -= 1
+
+
+def _tally(turn: Turn) -> Tally:
+    tally = joins.load(turn.tx, turn.workflow.id)
+    assert tally, "an entered fan-out has a tally"
+    return tally
+
+
+def _retry_child(turn: Turn, link: Link) -> bool:
+    """Have a child go on from where it failed. One that was cancelled or undone must start afresh."""
+    loaded = workflows.load(turn.tx, link.target_id, lock=False)
+    child = loaded and loaded.workflow
+    undone = child and child.compensations_left is not None and child.cleanup == "done"
+    if not child or undone or child.outcome is WorkflowStatus.CANCELLED:
+        links.delete(turn.tx, turn.workflow.id, link.target_id)
+        return False
+    failed = child.outcome is WorkflowStatus.FAILED and child.cleanup not in ("draining", "running")
+    links.update(turn.tx, turn.workflow.id, Link(link.target_id, link.slot, None, child.retries + failed))
+    if failed:
+        turn.tell(link.target_id, Role.RETRY)
+    else:  # Somebody has retried it already, and it may have finished since.
+        turn.wake(subject=link.target_id)
+    return True
+
+
+def _drop_the_rest(turn: Turn) -> None:
+    """Settled early. Deleting a running item's job fences its result out."""
+    for job in jobs.live(turn.tx, turn.workflow.id):
+        if job.slot >= 0:
+            jobs.delete(turn.tx, turn.workflow.id, job.slot)
+    for link in links.of(turn.tx, turn.workflow.id):
+        if not link.seen:
+            turn.tell(link.target_id, Role.CANCEL)
+            links.delete(turn.tx, turn.workflow.id, link.target_id)
+
+
+def _out_of_reach(quorum: Quorum, tally: Tally, failure: Failure | None) -> Failure:
+    if failure and tally.failed == 1 and quorum.need == tally.total:
+        return failure
+    why = f"The step needs {quorum.need} of {tally.total} items to succeed, and {tally.failed} failed."
+    if failure is None:
+        raise StepError(f"The step needs {quorum.need} items to succeed, and there are {tally.total}.")
+    return msgspec.structs.replace(failure, message=f"{failure.message} ({why})")

@@ -1,0 +1,155 @@
+"""`for_each`: a part for each item of a list.
+
+Items do not flood the broker. A small window of them is due at a time, and claiming one makes the next
+due. So idle workers fill up, while other workflows on the queue still get their turn.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ... import codec
+from ...codec import Json
+from ...definition.model import Definition, ForEach
+from ...definition.options import ForEachMode
+from ...errors import GuardrailExceeded
+from ...store import joins, parts
+from ...store.jobs import Job, Role
+from ...store.joins import Tally
+from ...store.parts import SHARED
+from ...store.transaction import Transaction
+from ..outcomes import Done, Outcome, Returned, Wait
+from ..turn import Snapshot, Turn
+from .children import check_budget
+from .fan_out import FanOutKind
+from .kind import accept_output, items_of
+
+_WINDOW = 4
+_PREFETCH = 4  # A busy Celery worker holds back this many messages for each job that it runs.
+_MAX_WINDOW = 1_024
+_ENTRY_BYTES = len('{"index":0,"item":,"error":},')
+
+
+class ForEachKind(FanOutKind[ForEach]):
+    has_window = True
+
+    def open(self, step: ForEach, turn: Turn) -> Tally:
+        items = items_of(turn, step.items_key)
+        if len(items) > (allowed := turn.definition.budget.max_for_each_items):
+            raise GuardrailExceeded(
+                f"state[{step.items_key!r}] has {len(items):,} items, "
+                f"and max_for_each_items allows {allowed:,}."
+            )
+        check_budget(turn, len(items) if step.children() else 0)
+        texts = [codec.dumps(item) for item in items]
+        tally = Tally(len(items), opened_at=turn.tx.now)
+        if not turn.definition.prune_state_after:
+            tally.size = len(codec.dumps({k: v for k, v in turn.state.items() if k != step.result_key}))
+        if step.collect and step.mode in (ForEachMode.ALL, ForEachMode.ALL_SETTLED):
+            tally.size += sum(map(len, texts)) + _ENTRY_BYTES * len(texts)
+        self.check_size(step, turn, tally)
+        shared = codec.dumps({key: value for key, value in turn.state.items() if key != step.items_key})
+        parts.add(turn.tx, turn.workflow.id, [(SHARED, shared), *enumerate(texts)])
+        return tally
+
+    def start(self, step: ForEach, turn: Turn, slots: Sequence[int], since: int | None = None) -> None:
+        if not isinstance(step.handler, Definition):
+            for slot in slots:
+                turn.call(step.handler, Role.ITEM, slot, since=since)
+        elif slots:
+            inputs = parts.inputs(turn.tx, turn.workflow.id, [SHARED, *slots])
+            own = {slot: {"item": codec.loads(inputs[slot])} for slot in slots}
+            self.start_children(turn, step.handler, codec.loads(inputs[SHARED]), own)
+
+    def top_up(self, step: ForEach, turn: Turn, tally: Tally, window: int = _WINDOW) -> None:
+        room = min(
+            tally.total - tally.started, (step.concurrency or tally.total) - (tally.started - tally.ended)
+        )
+        if not isinstance(step.handler, Definition):
+            if room and turn.call(step.handler, Role.ITEM, tally.started, only_if_taken=True):
+                tally.started, tally.claimed, room = tally.started + 1, tally.claimed + 1, room - 1
+            room = min(room, window - (tally.started - max(tally.claimed, tally.ended)))
+        # But for the window, these would have been due since the step began. That is what shows a backlog.
+        self.start(
+            step,
+            turn,
+            range(tally.started, tally.started + room),
+            None if step.concurrency else tally.opened_at,
+        )
+        tally.started += max(room, 0)
+
+    def claimed(self, step: ForEach, turn: Turn, job: Job, quick: bool) -> None:
+        if (
+            job.attempts == 1
+            and not turn.workflow.outcome
+            and (tally := joins.load(turn.tx, job.workflow_id))
+        ):
+            tally.claimed = min(tally.claimed + 1, tally.started)
+            running = 0 if quick else max(tally.claimed - tally.ended, 0)
+            self.top_up(step, turn, tally, min(_WINDOW + _PREFETCH * running, _MAX_WINDOW))
+            joins.save(turn.tx, job.workflow_id, tally)
+
+    def keep(self, step: ForEach, tally: Tally, succeeded: bool, text: str) -> bool:
+        if step.collect if succeeded else step.mode is ForEachMode.ALL_SETTLED:
+            tally.size += len(text)
+        return step.collect or not succeeded or not tally.succeeded
+
+    def check_size(self, step: ForEach, turn: Turn, tally: Tally) -> None:
+        if step.result_key and tally.size > turn.state_limit:
+            raise _too_large(tally.size, turn)
+
+    def conclude(self, step: ForEach, turn: Turn, tally: Tally) -> Outcome:
+        if step.reducer is None:
+            return Done(self._checked(step, turn, tally))
+        turn.call(step.reducer, Role.REDUCER)
+        return Wait()
+
+    def reduced(self, step: ForEach, turn: Turn, event: Returned) -> Done:
+        tally = joins.load(turn.tx, turn.workflow.id) if step.result_key else None
+        return Done(
+            (self._checked(step, turn, tally) if tally else {}) | event.value, event.goto, event.details
+        )
+
+    def collected(self, step: ForEach, tx: Transaction, workflow_id: int, tally: Tally) -> dict[str, Json]:
+        return {step.result_key or f"{step.name}_results": _outcome(step, tx, workflow_id, tally)}
+
+    def arguments(self, step: ForEach, snapshot: Snapshot, job: Job, tx: Transaction) -> list[str] | None:
+        if job.role is Role.ITEM:
+            inputs = parts.inputs(tx, job.workflow_id, [SHARED, job.slot])
+            return [inputs[SHARED], inputs[job.slot]] if job.slot in inputs else None
+        state, tally = super().arguments(step, snapshot, job, tx), joins.load(tx, job.workflow_id)
+        return [*state, codec.dumps(_outcome(step, tx, job.workflow_id, tally))] if state and tally else None
+
+    def accept(self, step: ForEach, job: Job, value: Any, limit: int) -> tuple[Json, str | None]:
+        if job.role is Role.REDUCER:
+            return accept_output(value)
+        return codec.dumps_within(codec.prepare(value, "output"), limit, "The item's output"), None
+
+    def _checked(self, step: ForEach, turn: Turn, tally: Tally) -> dict[str, Json]:
+        output = self.collected(step, turn.tx, turn.workflow.id, tally)
+        others = {} if turn.definition.prune_state_after else turn.state
+        if (size := len(codec.dumps(others | output))) > turn.state_limit:
+            raise _too_large(size, turn)
+        return output
+
+
+def _outcome(step: ForEach, tx: Transaction, workflow_id: int, tally: Tally) -> Json:
+    winner, results, failures = None, [], []
+    for part in parts.results(tx, workflow_id):
+        entry = {"index": part.slot, "item": codec.loads(part.input)}
+        entry["output" if part.succeeded else "error"] = codec.loads(part.output)
+        if not part.succeeded:
+            failures.append(entry)
+        elif step.collect:
+            results.append(entry)
+        if part.succeeded and part.place == 0:
+            winner = entry
+    counts = {"total": tally.total, "succeeded": tally.succeeded, "failed": tally.failed}
+    lists = {"winner": winner, "results": results, "failures": failures}
+    return {"mode": step.mode.value, "quorum": step.quorum, **counts, **lists}
+
+
+def _too_large(size: int, turn: Turn) -> GuardrailExceeded:
+    return GuardrailExceeded(
+        f"With this step's outcome the state would take at least {size:,} bytes, and max_state_bytes allows "
+        f"{turn.state_limit:,}. Pass collect=False, or a reducer with no result_key."
+    )

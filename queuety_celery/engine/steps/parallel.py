@@ -1,0 +1,52 @@
+"""`parallel`, and `run_workflow`, which is a parallel step with one branch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ... import codec
+from ...codec import Json
+from ...definition.model import Definition, Parallel
+from ...errors import StepError
+from ...store import parts
+from ...store.jobs import Job, Role
+from ...store.joins import Tally
+from ...store.transaction import Transaction
+from ..outcomes import Done, Outcome
+from ..turn import Turn
+from .children import check_budget
+from .fan_out import FanOutKind
+from .kind import accept_output
+
+
+class ParallelKind(FanOutKind[Parallel]):
+    def open(self, step: Parallel, turn: Turn) -> Tally:
+        check_budget(turn, len(step.children()))
+        parts.add(turn.tx, turn.workflow.id, ((slot, "null") for slot in range(len(step.branches))))
+        return Tally(len(step.branches))
+
+    def start(self, step: Parallel, turn: Turn, slots: Sequence[int]) -> None:
+        for slot in slots:
+            if isinstance(branch := step.branches[slot], Definition):
+                self.start_children(turn, branch, turn.state, {slot: {}})
+            else:
+                turn.call(branch, Role.ITEM, slot)
+
+    def top_up(self, step: Parallel, turn: Turn, tally: Tally) -> None:
+        # All at once: branches are few, and one on a busy queue must not hold up the others.
+        self.start(step, turn, range(tally.started, tally.total))
+        tally.started = tally.total
+
+    def conclude(self, step: Parallel, turn: Turn, tally: Tally) -> Outcome:
+        return Done(self.collected(step, turn.tx, turn.workflow.id, tally))
+
+    def collected(self, step: Parallel, tx: Transaction, workflow_id: int, tally: Tally) -> dict[str, Json]:
+        merged: dict[str, Json] = {}
+        for result in parts.results(tx, workflow_id):
+            merged |= codec.loads(result.output) if result.succeeded else {}
+        return {step.result_key: merged} if step.result_key else merged
+
+    def accept(self, step: Parallel, job: Job, value: Any, limit: int) -> tuple[Json, str | None]:
+        output, goto = accept_output(value)
+        if goto is not None:
+            raise StepError("A parallel branch cannot return _next_step. Jump from a step after the join.")
+        return codec.dumps_within(output, limit, "The branch's output"), None

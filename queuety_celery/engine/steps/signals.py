@@ -1,0 +1,119 @@
+"""Waiting for signals, and so for people's answers."""
+
+from typing import Any
+
+from ... import codec
+from ...definition import checks
+from ...definition.model import ANSWERS, APPROVED, SignalWait
+from ...errors import Rejected
+from ...store import signals
+from ...store.signals import Signal
+from ...store.transaction import Transaction
+from ...store.workflows import Waiting, Workflow
+from ..outcomes import Done, Event, Outcome, Wait
+from ..quorum import Quorum
+from ..turn import Snapshot, Turn
+from .kind import Kind, look_up, time_limit, time_out
+
+
+class SignalKind(Kind[SignalWait]):
+    def enter(self, step: SignalWait, turn: Turn) -> Outcome:
+        correlation = None
+        if step.correlation_key:
+            correlation = codec.dumps(
+                codec.prepare(look_up(turn, step.correlation_key, "correlation_key"), "state")
+            )
+        waiting = Waiting("signal", time_limit(step, turn), correlation)
+        # One that is there already is in time, whatever the limit.
+        return _take(step, turn, Waiting("signal", None, correlation)) or Wait(waiting)
+
+    def resume(self, step: SignalWait, turn: Turn, event: Event) -> Outcome | None:
+        waiting = turn.workflow.waiting
+        assert waiting
+        if done := _take(step, turn, waiting):
+            return done
+        if waiting.until and waiting.over(turn.tx.now):
+            return time_out(step, f"the signal {checks.listing(step.signals)}")
+        return None
+
+    def describe(self, step: SignalWait, snapshot: Snapshot, tx: Transaction) -> dict[str, Any]:
+        if not (waiting := snapshot.workflow.waiting):
+            return {}
+        matched = [signal.name for signal in matches(step, snapshot.workflow, waiting, tx)]
+        details = {
+            "matched": matched,
+            "remaining": [name for name in step.signals if name not in matched],
+            "result_key": step.result_key,
+            "quorum": step.quorum,
+            "correlation_key": step.correlation_key,
+            "correlation_value": waiting.correlation and codec.revive(waiting.correlation),
+        }
+        return {"wait_mode": step.mode, "waiting_for": list(step.signals), "wait_details": details}
+
+
+def matches(step: SignalWait, workflow: Workflow, waiting: Waiting, tx: Transaction) -> list[Signal]:
+    """The oldest matching signal of each name, in the order of their arrival."""
+    found = []
+    for name in step.signals:
+        pending = signals.pending(tx, workflow.id, name, workflow.position, waiting.until)
+        if signal := next((each for each in pending if fits(step, waiting, each.data)), None):
+            found.append(signal)
+    return sorted(found)
+
+
+def satisfied(step: SignalWait, matched: list[Signal]) -> bool:
+    return bool(_quorum(step).verdict(len(matched), 0))
+
+
+def fits(step: SignalWait, waiting: Waiting, text: str) -> bool:
+    if not (step.match_payload or waiting.correlation):
+        return True
+    data = codec.revive(text)
+    if step.match_payload and not _includes(data, codec.revive(step.match_payload)):
+        return False
+    if step.correlation_key and waiting.correlation:
+        return _same(codec.at_path(data, step.correlation_key), codec.revive(waiting.correlation))
+    return True
+
+
+def _quorum(step: SignalWait) -> Quorum:
+    return Quorum.of(step.mode, step.quorum, len(step.signals))
+
+
+def _includes(data: Any, part: Any) -> bool:
+    if not isinstance(part, dict):
+        return _same(data, part)
+    return isinstance(data, dict) and all(key in data and _includes(data[key], part[key]) for key in part)
+
+
+def _same(one: Any, other: Any) -> bool:
+    return bool(one == other) and isinstance(one, bool) == isinstance(other, bool)
+
+
+def _take(step: SignalWait, turn: Turn, waiting: Waiting) -> Done | None:
+    matched = matches(step, turn.workflow, waiting, turn.tx)
+    if not satisfied(step, matched):
+        return None
+    taken = matched[: _quorum(step).need]
+    for signal in taken:
+        signals.consume(turn.tx, signal)
+        turn.workflow.answered |= signal.name in ANSWERS
+    return Done(_output(step, taken), details={"signals": [signal.name for signal in taken]})
+
+
+def _output(step: SignalWait, taken: list[Signal]) -> dict[str, codec.Json]:
+    by_name = {signal.name: codec.loads(signal.data) for signal in taken}
+    name, data = next(iter(by_name.items()))
+    if step.result_key is None:
+        return by_name
+    if step.stores == "approval" and name != APPROVED:
+        raise Rejected(
+            f"The approval was rejected, with {taken[0].data:.500}. Retry the workflow to ask again."
+        )
+    shapes = {
+        "data": data,
+        "approval": data,
+        "by_name": codec.stored_dict(by_name),
+        "decision": {"outcome": name, "signal": name, "data": data},
+    }
+    return {step.result_key: shapes[step.stores]}

@@ -1,0 +1,97 @@
+"""Following a streaming step from any process."""
+
+import time
+from collections.abc import Callable, Iterator
+
+from ..definition import checks
+from ..definition.model import Step
+from ..errors import InvalidArgument
+from ..store import chunks
+from ..store.chunks import Chunk, Stream
+from ..store.transaction import Transaction
+from ..store.workflows import WorkflowStatus
+from .core import Engine
+from .results import poll_interval, raise_if_unsuccessful
+from .status import status
+from .turn import Snapshot
+
+_SLOWEST_POLL = 0.05
+
+
+class Reader:
+    def __init__(self, engine: Engine, workflow_id: int, step: str | None, after: int) -> None:
+        self._engine = engine
+        self._workflow_id = workflow_id
+        self._step = step
+        self._after = after
+        self._from_visit: int | None = None
+        self._expected = False
+        self._stream: Stream | None = None
+        self._last_chunk_at = time.monotonic()
+
+    def follow(self, pause: Callable[[float], None]) -> Iterator[Chunk]:
+        while (found := self.poll()) is not None:
+            yield from found
+            if not found:
+                pause(self.interval)
+
+    @property
+    def interval(self) -> float:
+        return min(max(poll_interval(time.monotonic() - self._last_chunk_at), 0.01), _SLOWEST_POLL)
+
+    def poll(self) -> list[Chunk] | None:
+        """The chunks that are new, or None once the stream has ended."""
+        if found := self._engine.database.read(self._look):
+            self._after, self._last_chunk_at = found[-1].seq, time.monotonic()
+        return found
+
+    def _look(self, tx: Transaction) -> list[Chunk] | None:
+        # The workflow first: if its step had ended by then, the chunks read afterwards are all there are.
+        snapshot = Snapshot.load(self._engine, tx, self._workflow_id)
+        workflow = snapshot.workflow
+        coming = self._stream is None and self._choose(tx, snapshot)
+        if self._stream and (found := chunks.page(tx, self._stream, self._after)):
+            return found
+        if workflow.visit > self._stream.visit if self._stream else not coming:
+            return None
+        if workflow.outcome in (WorkflowStatus.FAILED, WorkflowStatus.CANCELLED):
+            raise_if_unsuccessful(status(self._engine, tx, workflow.id))
+        return []
+
+    def _choose(self, tx: Transaction, snapshot: Snapshot) -> bool:
+        """Settle on a stream if that is possible yet. Returns whether one may still be coming."""
+        workflow, steps = snapshot.workflow, snapshot.definition.steps
+        position = self._position(snapshot)
+        if self._from_visit is None:
+            self._from_visit = workflow.visit
+        if stream := chunks.first_stream(tx, workflow.id, position, self._from_visit):
+            self._stream = stream
+            return False
+        if position is None:
+            ahead = [self._streams(step) for step in steps[workflow.position :]]
+        else:
+            ahead = [True] if position >= workflow.position else []
+        if any(ahead):
+            self._expected = True
+            return True
+        last = None if self._expected else chunks.last_stream(tx, workflow.id, position)
+        # A handler that this process does not know might stream. That is worth waiting for while it runs.
+        if None in ahead and not (last and (workflow.waiting or workflow.outcome or workflow.paused)):
+            return True
+        self._stream = last
+        return False
+
+    def _position(self, snapshot: Snapshot) -> int | None:
+        names = [step.name for step in snapshot.definition.steps]
+        if self._step is not None and self._step not in names:
+            raise InvalidArgument(
+                f"Workflow {self._workflow_id} has no step {self._step!r}. "
+                f"Its steps are {checks.listing(names)}."
+            )
+        return None if self._step is None else names.index(self._step)
+
+    def _streams(self, step: Step) -> bool | None:
+        if not (ref := step.opening_call):
+            return False
+        handler = self._engine.find_handler(ref)
+        return handler.streams if handler else None

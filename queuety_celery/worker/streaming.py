@@ -1,0 +1,88 @@
+"""Running a streaming step."""
+
+import asyncio
+import inspect
+from collections.abc import AsyncIterator
+from contextlib import closing
+from typing import Any
+
+from .. import codec
+from ..definition.streaming import StreamingStep
+from ..errors import QueuetyError, StepError
+from ..store import chunks, jobs
+from ..store.chunks import Chunk, Stream
+from ..store.database import FOR_EVER
+from ..store.transaction import Transaction
+from .context import StepContext, current_step
+
+
+class Recorder:
+    """Stores one pass's chunks, each under the attempt's lease."""
+
+    def __init__(self, context: StepContext) -> None:
+        self._context = context
+        job = context.job
+        self._stream = Stream(job.workflow_id, job.visit, job.slot)
+        self.texts: list[str] = []
+        self._seq = 0
+        for chunk in context.engine.database.read(
+            lambda tx: list(chunks.scan(tx, self._stream)), patience=FOR_EVER
+        ):
+            self._note(chunk)
+
+    def add(self, text: object) -> None:
+        if not isinstance(text, str):
+            raise StepError(f"stream() must yield strings, and it yielded a {type(text).__name__}.")
+        codec.dumps_within(
+            codec.prepare(text, "chunk"), self._context.engine.settings.max_state_bytes, "A chunk"
+        )
+        self._store(Chunk(self._seq + 1, text, False))
+
+    def reset(self) -> None:
+        if self.texts:
+            self._store(Chunk(self._seq + 1, "", True))
+
+    def _store(self, chunk: Chunk) -> None:
+        def store(tx: Transaction) -> None:
+            jobs.fence(tx, self._context.job)
+            chunks.add(tx, self._stream, self._context.job.position, chunk)
+
+        if not self._context.write(store):
+            raise QueuetyError("This attempt has lost its lease, so its stream ends here.")
+        self._note(chunk)
+
+    def _note(self, chunk: Chunk) -> None:
+        self._seq = chunk.seq
+        if chunk.reset:
+            self.texts.clear()
+        else:
+            self.texts.append(chunk.text)
+
+
+def run(step: StreamingStep, state: dict[str, Any]) -> Any:
+    """The step's output, or a coroutine that gives it."""
+    context = current_step()
+    recorder = Recorder(context)
+    context.reset = recorder.reset
+    source: Any = step.stream(state, list(recorder.texts))
+    if isinstance(source, AsyncIterator):
+        return _run_async(step, state, source, recorder)
+    with closing(_each(source)) as texts:
+        for text in texts:
+            recorder.add(text)
+    return step.on_complete(list(recorder.texts), state)
+
+
+def _each(source: Any) -> Any:
+    yield from source
+
+
+async def _run_async(step: StreamingStep, state: dict[str, Any], source: Any, recorder: Recorder) -> Any:
+    try:
+        async for text in source:
+            await asyncio.to_thread(recorder.add, text)
+    finally:
+        if inspect.isasyncgen(source):
+            await source.aclose()
+    output = step.on_complete(list(recorder.texts), state)
+    return await output if inspect.isawaitable(output) else output
