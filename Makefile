@@ -3,7 +3,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench servers postgresql
+.PHONY: demo test lint bench bench-scale servers postgresql
 
 demo: .venv/.installed
 	$(BIN)/python examples/demo/run.py
@@ -19,6 +19,9 @@ lint: .venv/.installed-dev
 
 bench: .venv/.installed-bench servers postgresql
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-scale: .venv/.installed servers
+	$(BIN)/python -m benchmarks.scale $(ARGS)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: try make PYTHON=python3.11")'

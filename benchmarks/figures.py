@@ -15,14 +15,18 @@ def table(samples):
     """A Markdown table of medians, ranges and ratios, from `samples[system][figure]`: a value per round."""
     peers = [system for system in samples if system != OURS] if OURS in samples else []
     header = ["Figure", *samples, *(f"{OURS} / {peer}" for peer in peers)]
-    rows = [header, ["---"] * len(header)]
+    rows = []
     for figure, unit in UNITS.items():
         values = {system: figures.get(figure) for system, figures in samples.items()}
         if any(values.values()):
             summaries = [_summary(rounds, unit) for rounds in values.values()]
             ratios = [_ratio(values[OURS], values[peer]) for peer in peers]
             rows.append([f"`{figure}`, {unit}", *summaries, *ratios])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return markdown(header, rows)
+
+
+def markdown(header, rows):
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
 
 
 def _summary(rounds, unit):

@@ -39,17 +39,16 @@ def celery_worker(module):
     return [sys.executable, "-m", "celery", "-A", module, "worker", "-c", WORKERS]
 
 
-def measure(workers, chain, fan_out=None):
+def measure(workers, chain, fan_out):
     """Start `workers` (command lines), time chain(steps) and fan_out(items), and write figures.json."""
     clocks = {name: lambda work=work: _time_chains(chain, *work) for name, work in CHAINS.items()}
     clocks["latency_ms"] = lambda: _time_latency(chain)
-    if fan_out:
-        clocks["fan_out"] = lambda: _time_fan_out(fan_out)
+    clocks["fan_out"] = lambda: _time_fan_out(fan_out)
     with ExitStack() as running:
         for command in workers:
             running.callback(Process(command, FOLDER / "output.log").kill)
         _warm_up(chain)
-        figures = {name: clocks[name]() for name in FIGURES if name in clocks}
+        figures = {name: clocks[name]() for name in FIGURES}
     (FOLDER / "figures.json").write_text(json.dumps(figures))
 
 

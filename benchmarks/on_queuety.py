@@ -23,6 +23,19 @@ def add_last_key(state):
     return add_key(state)
 
 
+@step
+def item(state, i):
+    return {"v": i}
+
+
+@step
+def join(state):
+    load.done()
+
+
+fan_out = queuety.workflow("fan_out").for_each("items", item).then(join)
+
+
 @cache
 def chain(steps):
     builder = queuety.workflow(f"chain{steps}")
@@ -35,4 +48,5 @@ if __name__ == "__main__":
     load.measure(
         [load.celery_worker("benchmarks.on_queuety")],
         chain=lambda steps: chain(steps).dispatch({"user": 1}),
+        fan_out=lambda items: fan_out.dispatch({"items": list(range(items))}),
     )

@@ -1,0 +1,1 @@
+"""queuety_celery alone, at large sizes and against targets. docs/benchmarks.md gives the method."""
