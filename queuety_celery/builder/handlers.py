@@ -31,4 +31,7 @@ def _name_of(handler: object) -> str:
             f"{getattr(handler, '__qualname__', handler)} is not a registered step. Decorate it with @step "
             "(outermost), in a module that the workers import."
         )
-    raise DefinitionError(f"A handler must be a registered step or its name, not {handler!r:.80}.")
+    raise DefinitionError(
+        f"A handler must be a registered step or its name, not {handler!r:.80}. "
+        "For a builder, use run_workflow()."
+    )

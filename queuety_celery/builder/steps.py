@@ -194,10 +194,7 @@ def _wait(
     name: str,
     timeout: Duration | None = None,
     on_timeout: str | None = None,
-    **unknown: Any,
 ) -> dict[str, Any]:
-    for option in unknown:
-        raise DefinitionError(f"A wait has no option {option!r}. It takes name, timeout and on_timeout.")
     if on_timeout is not None and timeout is None:
         raise DefinitionError("on_timeout needs a timeout.")
     mode = checks.choice(mode, WaitMode, "mode")

@@ -53,9 +53,12 @@ class WorkflowBuilder(BaseBuilder):
         **options: Unpack[StepOptions],
     ) -> Self:
         """Run handlers or child workflows side by side, and merge their outputs in the order given."""
+        if isinstance(branches, set | frozenset):
+            raise DefinitionError("branches must be a list, not a set: outputs merge in the order given.")
         parts = tuple(_part(branch, options) for branch in steps.listed(branches, "branches"))
         if not parts:
             raise DefinitionError("parallel needs at least one branch.")
+        _check_options_apply(options, *parts)
         return self._add(model.Parallel(name=self._name(name, "parallel"), branches=parts))
 
     def for_each(
@@ -74,10 +77,9 @@ class WorkflowBuilder(BaseBuilder):
     ) -> Self:
         """Run `handler(state, item)`, or a child workflow, for each item of `state[items_key]`."""
         part = _part(handler, options)
-        if options and reducer is None and not isinstance(part, HandlerRef):
-            raise DefinitionError("A child workflow has its own options. Set them on its builder.")
         name = self._name(name, part.short_name if isinstance(part, HandlerRef) else "for_each")
         reduce = None if reducer is None else reference(reducer, options)
+        _check_options_apply(options, part, reduce)
         return self._add(
             steps.for_each(name, items_key, part, result_key, mode, quorum, reduce, concurrency, collect)
         )
@@ -272,6 +274,7 @@ class WorkflowBuilder(BaseBuilder):
         )
 
     def _wait(self, default_name: str, options: WaitOptions) -> dict[str, Any]:
+        checks.known_options(options, WaitOptions.__annotations__)
         return {**options, "name": self._name(options.get("name"), default_name)}
 
     def _repeat(
@@ -284,7 +287,9 @@ class WorkflowBuilder(BaseBuilder):
         max_iterations: int | None = None,
         on_exhausted: str | None = None,
         name: str | None = None,
+        **unknown: Any,
     ) -> Self:
+        checks.known_options(unknown, RepeatOptions.__annotations__)
         ref = None if condition is None else reference(condition)
         name, until = self._name(name, kind), kind == "repeat_until"
         return self._add(
@@ -296,3 +301,8 @@ class WorkflowBuilder(BaseBuilder):
 
 def _part(given: object, options: Mapping[str, Any]) -> steps.Part:
     return as_child(given) if isinstance(given, BaseBuilder) else reference(given, options)
+
+
+def _check_options_apply(options: Mapping[str, Any], *parts: steps.Part | None) -> None:
+    if options and not any(isinstance(part, HandlerRef) for part in parts):
+        raise DefinitionError("A child workflow has its own options. Set them on its builder.")

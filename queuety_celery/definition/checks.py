@@ -1,6 +1,6 @@
 """Checks of the plain arguments that many calls share."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from datetime import timedelta
 from difflib import get_close_matches
 from enum import StrEnum
@@ -66,6 +66,13 @@ def listing(names: Iterable[object], most: int = 30) -> str:
 
 def suggestion(wrong: str, known: Iterable[str]) -> str:
     return "".join(f" Did you mean {match!r}?" for match in get_close_matches(wrong, list(known), 1))
+
+
+def known_options(given: Iterable[str], known: Collection[str]) -> None:
+    for option in given:
+        if option not in known:
+            advice = suggestion(option, known) or f" The options are {listing(known)}."
+            raise DefinitionError(f"There is no option {option!r}.{advice}")
 
 
 def workflow_id(value: object) -> int | None:

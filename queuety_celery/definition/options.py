@@ -8,7 +8,6 @@ from typing import Any, TypedDict
 
 import msgspec
 
-from ..errors import DefinitionError
 from . import checks
 from .checks import Duration
 
@@ -84,9 +83,7 @@ _CHECKS: dict[str, Callable[[Any, str], Any]] = {
 
 
 def parse_options(given: Mapping[str, Any]) -> Options:
-    for name in given.keys() - _CHECKS:
-        advice = checks.suggestion(name, _CHECKS) or f" The options are {checks.listing(_CHECKS)}."
-        raise DefinitionError(f"There is no option {name!r}.{advice}")
+    checks.known_options(given, _CHECKS)
     return Options(**{name: _CHECKS[name](value, name) for name, value in given.items() if value is not None})
 
 
