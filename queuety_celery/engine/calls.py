@@ -1,5 +1,6 @@
 """What becomes of a job: which handler it runs, with what, and what its end does to the workflow."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -41,8 +42,18 @@ def accept(engine: Engine, definition: Definition, job: Job, value: Any) -> tupl
     return kind_of(step).accept(step, job, value, engine.settings.max_state_bytes)
 
 
-def may_start(snapshot: Snapshot, job: Job) -> bool:
-    return job.role in cleanup.ROLES or not (snapshot.workflow.paused or snapshot.workflow.outcome)
+def may_start(snapshot: Snapshot, job: Job, now: Callable[[], int]) -> bool:
+    workflow = snapshot.workflow
+    if job.role in cleanup.ROLES:
+        return True
+    # After an outage, a job can reach a worker before the deadline's own job does.
+    return not (workflow.paused or workflow.outcome or (workflow.deadline and workflow.deadline <= now()))
+
+
+def withhold(turn: Turn, job: Job) -> None:
+    """Give up a claim on a job that may not start."""
+    advance.check_deadline(turn)
+    hand_back(turn, job)
 
 
 def in_window(definition: Definition, job: Job) -> bool:

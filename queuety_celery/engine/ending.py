@@ -25,8 +25,9 @@ def end(turn: Turn, outcome: WorkflowStatus, failure: Failure | None = None) -> 
     turn.log(history.Event(outcome.value), {"error": msgspec.to_builtins(failure)} if failure else None)
     if _for_good(turn):
         kind_of(turn.step).stop(turn.step, turn)
-    if workflow.cleanup in ("running", "failed"):
+    if workflow.cleanup == "running" or (workflow.cleanup == "failed" and workflow.compensations_left):
         return
+    workflow.cleanup_error = None  # A broken on_failure must not keep a cancel from undoing the steps.
     for job in jobs.live(turn.tx, workflow.id):
         jobs.delete(turn.tx, workflow.id, job.slot, spare_leased=True)
     unpause(turn)

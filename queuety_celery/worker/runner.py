@@ -102,8 +102,8 @@ class Runner:
         """The attempt to make, or None after handing back a job that must not run here and now."""
         ref = calls.handler_of(snapshot.definition, job)
         options = self.engine.options(ref, snapshot.definition)
-        if not calls.may_start(snapshot, job):
-            self.commit(job, None, lambda turn: calls.hand_back(turn, job))
+        if not calls.may_start(snapshot, job, self._now):
+            self.commit(job, None, lambda turn: calls.withhold(turn, job))
         elif not (handler := self.engine.find_handler(ref)):
             self._leave_for_another_worker(job, snapshot, ref)
         elif (options.queue or "") != job.queue:  # Its sender did not know the decorator's options.
@@ -116,6 +116,9 @@ class Runner:
         else:
             return Attempt(self, job, snapshot, handler, options)
         return None
+
+    def _now(self) -> int:
+        return self._database.read(lambda tx: tx.now, patience=FOR_EVER)
 
     def _move_window(self, job: Job, snapshot: Snapshot) -> bool:
         quick = calls.handler_of(snapshot.definition, job).name in self._quick_handlers
