@@ -1,0 +1,93 @@
+"""Dispatching with an idempotency key."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from queuety_celery import DefinitionError, IdempotencyConflict, UnstorableValue, step
+from tests.support import ledger
+
+
+@step
+def charge(state):
+    ledger.record()
+    return {"charged": True}
+
+
+@pytest.fixture
+def order(queuety):
+    return queuety.workflow("order").then(charge)
+
+
+def test_the_same_key_and_payload_give_the_first_workflow(queuety, order, run):
+    first = run(order.idempotency_key("k"), {"a": 1, "b": {"c": 2, "d": 3}})
+
+    assert order.dispatch({"b": {"d": 3, "c": 2}, "a": 1}, idempotency_key="k") == first.workflow_id
+    queuety.run_until_idle()
+    assert ledger.count() == 1
+    assert first.idempotency_key == "k"
+    assert [each.workflow_id for each in queuety.list_workflows(idempotency_key="k")] == [first.workflow_id]
+
+
+def test_another_payload_is_a_conflict_that_carries_the_id(queuety, order):
+    first = order.dispatch({"total": 1}, idempotency_key="k")
+
+    with pytest.raises(IdempotencyConflict) as conflict:
+        order.dispatch({"total": 2}, idempotency_key="k")
+
+    assert conflict.value.workflow_id == first
+    assert len(queuety.list_workflows()) == 1
+
+
+def test_a_key_is_scoped_to_the_name_and_not_the_definition(queuety, order):
+    first = order.dispatch(idempotency_key="k")
+
+    assert order.then(charge).dispatch(idempotency_key="k") == first
+    assert queuety.workflow("Order").then(charge).dispatch(idempotency_key="k") != first
+
+
+def test_keys_are_compared_byte_for_byte(queuety, order):
+    keys = ["e", "E", "e ", "\u00e9", "e\u0301", "🙂", "🙃"]
+
+    ids = [order.dispatch(idempotency_key=key) for key in keys]
+
+    assert len(set(ids)) == len(keys)
+    for key, workflow_id in zip(keys, ids, strict=True):
+        assert [each.workflow_id for each in queuety.list_workflows(idempotency_key=key)] == [workflow_id]
+
+
+def test_racing_callers_get_one_workflow(queuety, order):
+    barrier = threading.Barrier(4)
+
+    def dispatch(key):
+        barrier.wait(30)
+        return order.dispatch(idempotency_key=key)
+
+    with ThreadPoolExecutor(4) as pool:
+        for key in "abcde":
+            assert len(set(pool.map(dispatch, [key] * 4))) == 1
+    assert len(queuety.list_workflows()) == 5
+
+
+def test_a_refused_dispatch_leaves_its_key_free(make_queuety):
+    small = make_queuety(max_state_bytes=2000)
+    order = small.workflow("order").then(charge).idempotency_key("k")
+    with pytest.raises(UnstorableValue):
+        order.dispatch({"text": "x" * 2000})
+
+    assert small.workflow_status(order.dispatch({"text": "x"})).state == {"text": "x"}
+
+
+@pytest.mark.parametrize(
+    "nest",
+    [
+        lambda parent, child: parent.run_workflow(child),
+        lambda parent, child: parent.parallel([child]),
+        lambda parent, child: parent.for_each("items", child),
+        lambda parent, child: parent.start_workflows("items", child),
+    ],
+)
+def test_a_builder_with_a_key_is_refused_as_a_child(order, nest):
+    with pytest.raises(DefinitionError, match="idempotency key"):
+        nest(order, order.idempotency_key("k"))
