@@ -74,6 +74,7 @@ class FanOut(BaseStep, frozen=True, kw_only=True):
     result_key: str | None = None
     mode: ForEachMode = ForEachMode.ALL
     quorum: int | None = None
+    concurrency: int | None = None
 
     def part(self, index: int) -> HandlerRef | Definition:
         raise NotImplementedError
@@ -109,7 +110,6 @@ class ForEach(FanOut, frozen=True, tag="for_each"):
     items_key: str
     handler: HandlerRef | Definition
     reducer: HandlerRef | None = None
-    concurrency: int | None = None
     collect: bool = True
 
     def part(self, index: int) -> HandlerRef | Definition:

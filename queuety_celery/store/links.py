@@ -20,6 +20,7 @@ _INSERT = Sql("""
 """)
 _ALL = Sql("SELECT target_id, slot, seen, retries FROM {links} WHERE workflow_id = :workflow_id")
 _ONE = Sql(_ALL.text + " AND target_id = :target_id")
+_AT = Sql(_ALL.text + " AND slot IN [slots]")
 _UPDATE = Sql("""
     UPDATE {links} SET seen = :seen, retries = :retries
     WHERE workflow_id = :workflow_id AND target_id = :target_id
@@ -42,6 +43,10 @@ def of(tx: Transaction, workflow_id: int) -> list[Link]:
 def find(tx: Transaction, workflow_id: int, target_id: int) -> Link | None:
     row = tx.row(_ONE, workflow_id=workflow_id, target_id=target_id)
     return Link(*row) if row else None
+
+
+def at(tx: Transaction, workflow_id: int, slots: list[int]) -> list[Link]:
+    return [Link(*row) for row in tx.rows(_AT, workflow_id=workflow_id, slots=slots)]
 
 
 def any_open(tx: Transaction, workflow_id: int) -> bool:

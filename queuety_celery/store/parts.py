@@ -14,7 +14,7 @@ class Result(NamedTuple):
     slot: int
     input: str
     succeeded: bool
-    place: int  # In the order of ending.
+    place: int  # In the order of ending; -1 for a failure that is held.
     output: str
 
 
@@ -30,10 +30,13 @@ _RESULTS = Sql("""
     WHERE workflow_id = :workflow_id AND slot > :after AND output IS NOT NULL ORDER BY slot LIMIT :limit
 """)
 _UNFINISHED = Sql("""
-    SELECT slot, succeeded FROM {parts}
-    WHERE workflow_id = :workflow_id AND slot >= 0 AND slot < :below AND (succeeded IS NULL OR succeeded = 0)
-    ORDER BY slot
+    SELECT slot FROM {parts}
+    WHERE workflow_id = :workflow_id AND slot >= 0 AND slot < :below AND succeeded IS NULL ORDER BY slot
 """)
+_HOLD = Sql("UPDATE {parts} SET place = -1 WHERE workflow_id = :workflow_id AND succeeded = 0")
+_HELD = Sql(
+    "SELECT slot FROM {parts} WHERE workflow_id = :workflow_id AND place = -1 ORDER BY slot LIMIT :limit"
+)
 _CLEAR = Sql("DELETE FROM {parts} WHERE workflow_id = :workflow_id")
 
 
@@ -72,10 +75,17 @@ def results(tx: Transaction, workflow_id: int) -> Iterator[Result]:
             return
 
 
-def unfinished(tx: Transaction, workflow_id: int, below: int) -> dict[int, bool]:
-    """The parts that have not succeeded, and whether each has failed."""
-    rows = tx.rows(_UNFINISHED, workflow_id=workflow_id, below=below)
-    return {slot: succeeded is not None for slot, succeeded in rows}
+def unfinished(tx: Transaction, workflow_id: int, below: int) -> list[int]:
+    return [slot for (slot,) in tx.rows(_UNFINISHED, workflow_id=workflow_id, below=below)]
+
+
+def hold_failed(tx: Transaction, workflow_id: int) -> None:
+    """Set the failures so far apart from those to come. Each is held until it is reopened."""
+    tx.run(_HOLD, workflow_id=workflow_id)
+
+
+def held(tx: Transaction, workflow_id: int, limit: int) -> list[int]:
+    return [slot for (slot,) in tx.rows(_HELD, workflow_id=workflow_id, limit=limit)]
 
 
 def clear(tx: Transaction, workflow_id: int) -> None:

@@ -100,7 +100,16 @@ class Tables:
             _key("workflow_id"),
             *(
                 _column(name, BigInteger)
-                for name in ("total", "started", "claimed", "succeeded", "failed", "size", "opened_at")
+                for name in (
+                    "total",
+                    "started",
+                    "claimed",
+                    "succeeded",
+                    "failed",
+                    "size",
+                    "opened_at",
+                    "held",
+                )
             ),
         )
         table(

@@ -141,16 +141,17 @@ class FanOutKind(Kind[F]):
             if turn.workflow.outcome:
                 return None
             quorum = Quorum.of(step.mode, step.quorum, tally.total)
-            verdict = quorum.verdict(tally.succeeded, tally.failed)
+            verdict = quorum.verdict(tally.succeeded, tally.failed - tally.held)
             if verdict is False:
                 return Fail(_out_of_reach(quorum, tally, failure))
             self.check_size(step, turn, tally)
             if verdict is None:
+                self._release_held(step, turn, tally)
                 self.top_up(step, turn, tally)
                 return None
         finally:
             joins.save(turn.tx, turn.workflow.id, tally)
-        if tally.started > tally.ended:
+        if tally.under_way:
             _drop_the_rest(turn)
         return self.conclude(step, turn, tally)
 
@@ -177,22 +178,37 @@ class FanOutKind(Kind[F]):
 
     def _reopen(self, step: F, turn: Turn, tally: Tally) -> None:
         """After a retry: what has succeeded is kept, and so is what is still running."""
-        verdict = Quorum.of(step.mode, step.quorum, tally.total).verdict(tally.succeeded, tally.failed)
-        if verdict:
+        if Quorum.of(step.mode, step.quorum, tally.total).verdict(tally.succeeded, tally.failed):
             return
-        linked = {link.slot: link for link in links.of(turn.tx, turn.workflow.id)}
-        again = []
-        for slot, failed in parts.unfinished(turn.tx, turn.workflow.id, tally.started).items():
-            if failed:
-                self._forget_failure(turn, tally, slot)
-            if slot not in linked or (failed and not _retry_child(turn, linked[slot])):
-                again.append(slot)
-        tally.claimed, tally.opened_at = tally.started - len(again), turn.tx.now
+        parts.hold_failed(turn.tx, turn.workflow.id)
+        linked = {link.slot for link in links.of(turn.tx, turn.workflow.id)}
+        again = [
+            slot for slot in parts.unfinished(turn.tx, turn.workflow.id, tally.started) if slot not in linked
+        ]
+        tally.held, tally.claimed, tally.opened_at = tally.failed, tally.started - len(again), turn.tx.now
         self.start(step, turn, again)
+
+    def _release_held(self, step: F, turn: Turn, tally: Tally) -> None:
+        """Run failed parts again. They may be many more than `concurrency` allows at once."""
+        if (count := min(tally.held, room_in(step, tally))) <= 0:
+            return
+        slots = parts.held(turn.tx, turn.workflow.id, count)
+        for slot in slots:
+            self._forget_failure(turn, tally, slot)
+        retried = {
+            link.slot for link in links.at(turn.tx, turn.workflow.id, slots) if _retry_child(turn, link)
+        }
+        tally.held, tally.claimed = tally.held - len(slots), tally.claimed - len(slots)
+        self.start(step, turn, [slot for slot in slots if slot not in retried])
 
     def _forget_failure(self, turn: Turn, tally: Tally, slot: int) -> None:
         parts.reopen(turn.tx, turn.workflow.id, slot)
         tally.failed -= 1
+
+
+def room_in(step: FanOut, tally: Tally) -> int:
+    """How many more parts may be under way."""
+    return (step.concurrency or tally.total) - tally.under_way
 
 
 def _tally(turn: Turn) -> Tally:

@@ -20,7 +20,7 @@ from ...store.transaction import Transaction
 from ..outcomes import Done, Outcome, Returned, Wait
 from ..turn import Snapshot, Turn
 from .children import check_budget
-from .fan_out import FanOutKind
+from .fan_out import FanOutKind, room_in
 from .kind import accept_output, items_of
 
 _WINDOW = 4
@@ -61,9 +61,7 @@ class ForEachKind(FanOutKind[ForEach]):
             self.start_children(turn, step.handler, codec.loads(inputs[SHARED]), own)
 
     def top_up(self, step: ForEach, turn: Turn, tally: Tally, window: int = _WINDOW) -> None:
-        room = min(
-            tally.total - tally.started, (step.concurrency or tally.total) - (tally.started - tally.ended)
-        )
+        room = min(tally.total - tally.started, room_in(step, tally))
         if not isinstance(step.handler, Definition):
             if room and turn.call(step.handler, Role.ITEM, tally.started, only_if_taken=True):
                 tally.started, tally.claimed, room = tally.started + 1, tally.claimed + 1, room - 1

@@ -92,7 +92,7 @@ def upgrade(prefix: str) -> None:
         _key("workflow_id"),
         *(
             _column(name, BigInteger)
-            for name in ("total", "started", "claimed", "succeeded", "failed", "size", "opened_at")
+            for name in ("total", "started", "claimed", "succeeded", "failed", "size", "opened_at", "held")
         ),
     )
     table(
