@@ -22,13 +22,15 @@ def begin(state):
 
 @step
 def work(state):
+    if state.get("fragile"):
+        broken(state)
     ledger.record("work")
     return {"out": state["count"]}
 
 
 @step
 def work_on(state, item):
-    ledger.record("work")
+    work(state)
     return item
 
 
@@ -45,8 +47,9 @@ def inner(state):
 @step
 class Talk(StreamingStep):
     def stream(self, state, existing_chunks):
-        ledger.record("work")
-        yield from ["pass ", str(state["count"])][len(existing_chunks) :]
+        if not existing_chunks:
+            yield "pass "
+        yield str(work(state)["out"])
 
     def on_complete(self, chunks, state):
         return {"out": "".join(chunks)}
@@ -191,3 +194,17 @@ def test_after_a_retry_of_the_step_itself(queuety, case, around, advance, finish
     queuety.retry_workflow(workflow_id)
 
     check(case, finish(workflow_id), [1])
+
+
+@pytest.mark.parametrize("case", [name for name in CASES if CASES[name].works], indirect=True)
+def test_after_its_own_work_failed_in_a_loop_in_a_child(queuety, case, around, finish):
+    loop = around(queuety.workflow("middle").then(begin)).repeat_until("begin", "count", 2)
+    workflow_id = queuety.workflow("w").run_workflow(loop).dispatch({"fragile": True})
+    finish(workflow_id)
+    failed = queuety.list_workflows(status="failed")
+    assert failed
+    mend()
+    for each in failed:
+        queuety.retry_workflow(each.workflow_id)
+
+    check(case, finish(workflow_id), [1, 2])
