@@ -116,7 +116,7 @@ class Database:
             fault = classify(error)
             # Anything else may have struck in mid-conversation (a signal, a time limit).
             orderly = fault is Fault.CONTENTION or type(error).__module__.startswith("queuety_celery")
-            if not (orderly and _rolled_back(connection)):
+            if not ((orderly or self.dialect.sqlite) and _rolled_back(connection)):
                 pooled.invalidate()
             if fault is Fault.AWAY:  # Its idle siblings are likely dead too.
                 engine.dispose()

@@ -21,11 +21,14 @@ _BY_CODE = {
     **dict.fromkeys((0, 1040, 1047, 1053, 1152, 1158, 1159, 1160, 1161, 1203, 1226, 1317), Fault.AWAY),
     **dict.fromkeys((1927, 2002, 2003, 2005, 2006, 2013, 2014, 2026, 2045, 2055, 4031), Fault.AWAY),
     **dict.fromkeys((1290, 1792, 1836), Fault.AWAY),  # Read-only: a failover has moved the primary.
+    **dict.fromkeys((1021, 1030, 1114, 1180), Fault.AWAY),  # Its disk is full or failing.
     **dict.fromkeys((1044, 1045, 1049, 1130, 1142, 1698), Fault.REFUSED),
 }
 _BY_SQLITE_CODE = {
     sqlite3.SQLITE_BUSY: Fault.CONTENTION,
     sqlite3.SQLITE_LOCKED: Fault.CONTENTION,
+    sqlite3.SQLITE_FULL: Fault.AWAY,
+    sqlite3.SQLITE_IOERR: Fault.AWAY,
     sqlite3.SQLITE_CANTOPEN: Fault.REFUSED,
     sqlite3.SQLITE_NOTADB: Fault.REFUSED,
     sqlite3.SQLITE_READONLY: Fault.REFUSED,

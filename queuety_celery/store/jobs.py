@@ -113,6 +113,7 @@ _RELEASE = Sql(f"""
         passes = :passes, queue = :queue, priority = :priority, {_FREE}
     WHERE {_HELD}
 """)
+_TRY_LOCK = Sql("SELECT 1 FROM {jobs} WHERE " + _JOB + " {skip_locked}")
 _RENEW = Sql("UPDATE {jobs} SET lease_until = {now} + :lease WHERE " + _JOB + " AND token = :token")
 _FENCE = Sql("UPDATE {jobs} SET progress = COALESCE(:progress, progress) WHERE " + _HELD)
 _STILL_WANTED = Sql(
@@ -213,8 +214,11 @@ def release(
         tx.hints.append(job.hint(delay))
 
 
-def renew(tx: Transaction, job: Job, lease: float) -> None:
-    tx.run(_RENEW, **_identity(job), lease=micros(lease))
+def renew(tx: Transaction, job: Job, lease: float) -> bool:
+    """Skips a row that is locked, as by its own long boundary: that must not hold up other renewals."""
+    if unlocked := bool(tx.rows(_TRY_LOCK, **_identity(job))):
+        tx.run(_RENEW, **_identity(job), lease=micros(lease))
+    return unlocked
 
 
 def fence(tx: Transaction, job: Job, progress: str | None = None) -> None:

@@ -7,6 +7,7 @@ without locks; what they find is then changed by primary key, skipping what is l
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from . import sessions
 from .jobs import CALL
 from .sql import SECOND, Sql, micros
 from .transaction import Hint, Row, Transaction
@@ -47,7 +48,8 @@ _EXPIRED = Sql(f"""
     SELECT {_HINT}, token, position, attempts FROM {{jobs}}
     WHERE phase = 'leased' AND lease_until < {{now}} LIMIT :limit
 """)
-_LOCK = Sql("SELECT phase, token, lease_until < {now} FROM {jobs} WHERE " + _JOB + " {skip_locked}")
+_READ = Sql("SELECT phase, token, lease_until < {now} FROM {jobs} WHERE " + _JOB)
+_LOCK = Sql(_READ.text + " {skip_locked}")
 _MARK_HINTED = Sql(f"""
     UPDATE {{jobs}}
     SET phase = 'hinted', token = NULL, lease_until = NULL, resends = resends + :resent,
@@ -85,7 +87,12 @@ def expired(tx: Transaction, limit: int) -> list[Expired]:
 def free(tx: Transaction, lease: Expired) -> bool:
     """Take back a lease, unless it was renewed or finished meanwhile."""
     job = {"workflow_id": lease.hint.workflow_id, "slot": lease.hint.slot}
-    if tx.row(_LOCK, **job) != ("leased", lease.token, 1):
+    still_expired = ("leased", lease.token, 1)
+    if tx.row(_READ, **job) != still_expired:
+        return False
+    # Before the lock, because a worker that froze in its handler's transaction may hold the job's row.
+    sessions.kill(tx, lease.token)
+    if tx.row(_LOCK, **job) != still_expired:
         return False
     tx.run(_MARK_HINTED, **job, resent=0)
     tx.hints.append(lease.hint)

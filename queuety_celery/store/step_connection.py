@@ -40,7 +40,8 @@ class StepConnection(Connection):
 
 
 def _note_fault(context: ExceptionContext) -> None:
-    if isinstance(context.connection, StepConnection) and classify(context.original_exception):
+    passing = classify(context.original_exception) in (Fault.CONTENTION, Fault.AWAY)
+    if passing and isinstance(context.connection, StepConnection):
         context.connection.faulted = True
 
 
@@ -86,7 +87,7 @@ class StepTransaction:
             if not (
                 in_doubt and self._database.transact(lambda new: history.shows(new, tx), patience=FOR_EVER)
             ):
-                raise WritesLost from error
+                raise WritesLost(str(error)) from error
         else:
             with suppress(Exception):  # It has committed. If this fails, `discard` drops the connection.
                 sessions.mark(tx, self._token, held=False)
@@ -102,7 +103,7 @@ class StepTransaction:
         except Exception as error:
             self.discard()
             if self.faulted or classify(error):
-                raise WritesLost from error
+                raise WritesLost(str(error)) from error
             raise StepError(
                 "The transaction of current_step().connection ended inside the handler, so its writes were "
                 "not tied to the step. Do not run DDL, COMMIT or ROLLBACK on it."

@@ -6,6 +6,8 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from .. import codec
@@ -38,6 +40,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("queuety_celery")
 
+# A fault that comes back every time is the handler's own, such as a write to a read-only table.
+_MAX_FREE_RERUNS = 8
+
 
 class Attempt:
     def __init__(
@@ -59,23 +64,35 @@ class Attempt:
         """Returns the committed turn, which may hold the next job; or None if the lease was lost."""
         try:
             try:
-                return self._succeed(self._call(arguments), burst)
-            finally:
-                if self.context.transaction:
-                    self.context.transaction.discard()
-        except handlers.Overran:
+                returned = self._accept(self._call(arguments))
+            except BaseException as error:
+                return self._did_not_return(error)
+            try:
+                return self._succeed(returned, burst)
+            except (StepError, UnstorableValue, WritesLost) as error:  # No other is the handler's doing.
+                return self._did_not_return(error)
+        finally:
+            self._discard_writes()
+
+    def _did_not_return(self, error: BaseException) -> Turn | None:
+        self._discard_writes()
+        if isinstance(error, handlers.Overran):
             return self._time_out()
-        except RetryLater as later:
-            self._log(logging.INFO, "postponed by %g s", seconds := later.seconds)
-            return self._commit(lambda turn: calls.postpone(turn, self.job, seconds))
-        except BaseException as error:
-            if self.runner.host.interrupted(error):
-                self._commit(lambda turn: calls.hand_back(turn, self.job))
-                raise
-            if self._lost_its_writes(error):
-                self._log(logging.WARNING, "lost its writes to a database fault, and runs again")
-                return self._commit(lambda turn: calls.hand_back(turn, self.job, delay=0.05))
-            return self.fail(error)
+        if isinstance(error, RetryLater):
+            self._log(logging.INFO, "postponed by %g s", error.seconds)
+            return self._commit(partial(calls.postpone, job=self.job, delay=error.seconds))
+        if self.runner.host.interrupted(error):
+            self._commit(partial(calls.hand_back, job=self.job))
+            raise error
+        if self._lost_its_writes(error) and self.job.passes < _MAX_FREE_RERUNS:
+            self._log(logging.WARNING, "lost its writes to a database fault, and runs again")
+            again = replace(self.job, passes=self.job.passes + 1)
+            return self._commit(partial(calls.hand_back, job=again, delay=0.02 * 2**self.job.passes))
+        return self.fail(error)
+
+    def _discard_writes(self) -> None:
+        if self.context.transaction:
+            self.context.transaction.discard()
 
     def fail(self, error: BaseException) -> Turn | None:
         failure = self.failure = Failure.of(error)
@@ -110,11 +127,12 @@ class Attempt:
                 if timeout and self.seconds > timeout:
                     raise handlers.Overran
 
-    def _succeed(self, value: Any, burst: Burst | None) -> Turn | None:
-        event = Returned(
-            self.job, *calls.accept(self.engine, self.snapshot.definition, self.job, value), self.seconds
-        )
-        self.runner.note_duration(calls.handler_of(self.snapshot.definition, self.job), self.seconds)
+    def _accept(self, value: Any) -> Returned:
+        definition = self.snapshot.definition
+        self.runner.note_duration(calls.handler_of(definition, self.job), self.seconds)
+        return Returned(self.job, *calls.accept(self.engine, definition, self.job, value), self.seconds)
+
+    def _succeed(self, event: Returned, burst: Burst | None) -> Turn | None:
         if self.context.transaction:
             turn = self._commit_with_writes(self.context.transaction, event)
         else:

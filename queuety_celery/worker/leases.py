@@ -58,10 +58,9 @@ class LeaseKeeper:
         began = time.monotonic()
         try:
             renew = partial(jobs.renew, job=lease.job, lease=self._seconds)
-            self._database.transact(renew, patience=FOR_EVER, pool="leases")
+            if self._database.transact(renew, patience=FOR_EVER, pool="leases"):
+                lease.renewed_at = began
         except Exception:
             log.exception(
                 "Workflow %d, %r: the lease was not renewed", lease.job.workflow_id, lease.job.label
             )
-        else:
-            lease.renewed_at = began

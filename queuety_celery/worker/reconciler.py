@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from ..engine.core import Engine
-from ..store import history, lanes, passes, sessions
+from ..store import history, lanes, passes
 from ..store.lanes import Expired, Lane
 from ..store.sql import micros
 from ..store.transaction import Transaction
@@ -85,8 +85,6 @@ class Reconciler:
 
 
 def _free(tx: Transaction, lease: Expired) -> bool:
-    # First, because a worker that froze in its handler's transaction may hold the job's row.
-    sessions.kill(tx, lease.token)
     if freed := lanes.free(tx, lease):
         hint = lease.hint
         details = {"index": hint.slot if hint.slot >= 0 else None, "attempt": lease.attempts}
