@@ -231,6 +231,10 @@ class Definition(Description, frozen=True, dict=True, tag_field="kind", tag="wor
         return members
 
     @cached_property
+    def has_compensations(self) -> bool:
+        return any(step.compensation for step in self.steps)
+
+    @cached_property
     def depth(self) -> int:
         return 1 + max((child.depth for child in self.children()), default=0)
 

@@ -11,6 +11,7 @@ import msgspec
 from .. import codec
 from ..codec import Json
 from ..definition.model import Definition, HandlerRef
+from ..errors import Failure, UnstorableValue
 from ..store import history, parts, workflows
 from ..store.jobs import Job, Role
 from ..store.parts import SHARED
@@ -26,7 +27,7 @@ ROLES = (Role.COMPENSATION, Role.ON_CANCEL, Role.ON_FAILURE)
 
 def compensates(workflow: Workflow, definition: Definition) -> bool:
     wanted = workflow.outcome is WorkflowStatus.CANCELLED or definition.compensate_on_failure
-    return wanted and any(step.compensation for step in definition.steps)
+    return wanted and definition.has_compensations
 
 
 def applies(workflow: Workflow, definition: Definition) -> bool:
@@ -38,7 +39,11 @@ def proceed(turn: Turn) -> None:
     """Nothing of the workflow is running: add the next job of the cleanup, if there is one."""
     workflow = turn.workflow
     if workflow.compensations_left is None and compensates(workflow, turn.definition):
-        _plan(turn)
+        try:
+            _plan(turn)
+        except UnstorableValue as error:  # The part-done outcome of a for_each with a reducer has no cap.
+            workflow.cleanup, workflow.cleanup_error = "failed", Failure.of(error)
+            return
     if workflow.entered and (workflow.compensations_left or workflow.outcome is WorkflowStatus.CANCELLED):
         workflow.entered = False
         if not workflow.compensations_left:  # Otherwise the plan has taken the place of its rows.
@@ -63,7 +68,7 @@ def record(turn: Turn, event: Returned | Raised) -> None:
     if isinstance(event, Raised):
         step = turn.definition.step_name(job.position) if job.role is Role.COMPENSATION else job.role.value
         workflow.cleanup, workflow.cleanup_error = "failed", msgspec.structs.replace(event.failure, step=step)
-        happened = history.Event.CLEANUP_FAILED
+        workflow.hook_failed, happened = job.role is not Role.COMPENSATION, history.Event.CLEANUP_FAILED
     elif job.role is Role.COMPENSATION:
         _step_back(turn)
         workflow.cleanup, happened = "draining", history.Event.COMPENSATED
@@ -117,9 +122,11 @@ def _plan(turn: Turn) -> None:
         earlier = state
     if not plan:
         return
+    newest = codec.dumps(earlier)
+    turn.tx.check_fits(len(newest))
     if turn.workflow.entered:
         kind_of(turn.step).leave(turn.step, turn)
-    parts.add(turn.tx, turn.workflow.id, [(SHARED, codec.dumps(earlier)), *enumerate(plan)])
+    parts.add(turn.tx, turn.workflow.id, [(SHARED, newest), *enumerate(plan)])
     turn.workflow.compensations_left = len(plan)
 
 

@@ -48,8 +48,7 @@ def _retry(turn: Turn) -> None:
     workflow.retries += 1
     turn.log(history.Event.RETRIED)
     if workflow.cleanup == "failed":
-        workflow.cleanup, workflow.cleanup_error = "draining", None
-        return ending.wind_down(turn)
+        return ending.resume_cleanup(turn)
     workflow.outcome = workflow.error = workflow.cleanup = workflow.hook_ran_for = None
     workflow.idle_steps = 0
     turn.still_running = frozenset(job.slot for job in jobs.live(turn.tx, workflow.id))

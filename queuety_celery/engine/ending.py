@@ -23,15 +23,15 @@ def end(turn: Turn, outcome: WorkflowStatus, failure: Failure | None = None) -> 
     workflow = turn.workflow
     workflow.outcome, workflow.error = outcome, failure or workflow.error
     turn.log(history.Event(outcome.value), {"error": msgspec.to_builtins(failure)} if failure else None)
-    if _for_good(turn):
+    if turn.ended_for_good:
         kind_of(turn.step).stop(turn.step, turn)
-    if workflow.cleanup == "running" or (workflow.cleanup == "failed" and workflow.compensations_left):
+    if workflow.cleanup == "running" or workflow.half_undone:
         return
     workflow.cleanup_error = None  # A broken on_failure must not keep a cancel from undoing the steps.
     for job in jobs.live(turn.tx, workflow.id):
         jobs.delete(turn.tx, workflow.id, job.slot, spare_leased=True)
     unpause(turn)
-    workflow.cleanup = "draining"
+    workflow.cleanup, workflow.hook_failed = "draining", False
     wind_down(turn)
 
 
@@ -39,7 +39,7 @@ def wind_down(turn: Turn) -> None:
     """Go on to the cleanup, once the last of the work under way has ended."""
     if turn.workflow.cleanup != "draining" or jobs.live(turn.tx, turn.workflow.id, 1):
         return
-    if not (_for_good(turn) and kind_of(turn.step).busy(turn.step, turn)):
+    if not (turn.ended_for_good and kind_of(turn.step).busy(turn.step, turn)):
         cleanup.proceed(turn)
 
 
@@ -49,8 +49,9 @@ def unpause(turn: Turn) -> None:
         jobs.unpark(turn.tx, turn.workflow.id)
 
 
-def _for_good(turn: Turn) -> bool:
-    """Whether a step is open that no retry will go on with."""
-    workflow = turn.workflow
-    cancelled = workflow.outcome is WorkflowStatus.CANCELLED
-    return workflow.entered and (cancelled or cleanup.compensates(workflow, turn.definition))
+def resume_cleanup(turn: Turn) -> None:
+    turn.workflow.cleanup, turn.workflow.cleanup_error = "draining", None
+    turn.workflow.hook_failed = False
+    if turn.ended_for_good:
+        kind_of(turn.step).stop(turn.step, turn)
+    wind_down(turn)

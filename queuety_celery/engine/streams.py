@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from ..definition import checks
 from ..definition.model import Step
 from ..errors import InvalidArgument
-from ..store import chunks
+from ..store import chunks, jobs
 from ..store.chunks import Chunk, Stream
 from ..store.transaction import Transaction
 from ..store.workflows import WorkflowStatus
@@ -64,6 +64,9 @@ class Reader:
         position = self._position(snapshot)
         if self._from_visit is None:
             self._from_visit = workflow.visit
+            if self._after and (resumed := chunks.stream_of(tx, workflow.id, position, self._after)):
+                self._stream = resumed
+                return False
         if stream := chunks.first_stream(tx, workflow.id, position, self._from_visit):
             self._stream = stream
             return False
@@ -74,12 +77,24 @@ class Reader:
         if any(ahead):
             self._expected = True
             return True
+        if (
+            workflow.waiting
+            and not (workflow.paused or workflow.outcome)
+            and self._about_to_move(tx, snapshot)
+        ):
+            return True
         last = None if self._expected else chunks.last_stream(tx, workflow.id, position)
         # A handler that this process does not know might stream. That is worth waiting for while it runs.
         if None in ahead and not (last and (workflow.waiting or workflow.outcome or workflow.paused)):
             return True
         self._stream = last
         return False
+
+    def _about_to_move(self, tx: Transaction, snapshot: Snapshot) -> bool:
+        """An answer that no worker has acted on yet may send the workflow back for another pass."""
+        if jobs.has_wake(tx, self._workflow_id):
+            return True
+        return Snapshot.load(self._engine, tx, self._workflow_id).revision != snapshot.revision
 
     def _position(self, snapshot: Snapshot) -> int | None:
         names = [step.name for step in snapshot.definition.steps]

@@ -13,7 +13,7 @@ from ..errors import Failure, GuardrailExceeded, WorkflowNotFound
 from ..store import history, jobs, links, workflows
 from ..store.jobs import CALL, Job, Role
 from ..store.transaction import Statement, Transaction
-from ..store.workflows import Loaded, Workflow
+from ..store.workflows import Loaded, Workflow, WorkflowStatus
 from .core import Engine
 
 
@@ -93,6 +93,13 @@ class Turn:
 
     def _how_it_stands(self) -> tuple[object, ...]:
         return self.workflow.outcome, self.workflow.retries, self.workflow.cleanup in ("draining", "running")
+
+    @property
+    def ended_for_good(self) -> bool:
+        """Whether the workflow has ended in a step that no retry will go on with."""
+        outcome, definition = self.workflow.outcome, self.definition
+        undone = outcome and definition.compensate_on_failure and definition.has_compensations
+        return self.workflow.entered and (outcome is WorkflowStatus.CANCELLED or bool(undone))
 
     @property
     def step(self) -> Step:

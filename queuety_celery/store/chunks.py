@@ -1,4 +1,7 @@
-"""The chunks of streaming steps. Each pass of a step is a stream of its own, numbered from 1."""
+"""The chunks of streaming steps. Each pass of a step is a stream of its own.
+
+Numbers rise across a workflow's streams, so a reader's last one says which stream it was following.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -21,24 +24,27 @@ class Chunk(NamedTuple):
 class Stream(NamedTuple):
     workflow_id: int
     visit: int
-    slot: int
 
 
-_STREAM = "workflow_id = :workflow_id AND visit = :visit AND slot = :slot"
+_STREAM = "workflow_id = :workflow_id AND visit = :visit"
 # Repeating it, after a COMMIT whose reply was lost, does nothing.
 _INSERT = Sql("""
-    {insert_new} INTO {chunks} (workflow_id, visit, slot, seq, position, content)
-    VALUES (:workflow_id, :visit, :slot, :seq, :position, :content)
+    {insert_new} INTO {chunks} (workflow_id, visit, seq, position, content)
+    VALUES (:workflow_id, :visit, :seq, :position, :content)
 """)
 _AFTER = Sql(
     "SELECT seq, content FROM {chunks} WHERE " + _STREAM + " AND seq > :after ORDER BY seq LIMIT :limit"
 )
 _AMONG = """
-    SELECT visit, slot FROM {chunks}
+    SELECT visit FROM {chunks}
     WHERE workflow_id = :workflow_id AND visit >= :visit AND (:position IS NULL OR position = :position)
 """
-_FIRST = Sql(_AMONG + "ORDER BY visit, slot LIMIT 1")
-_LAST = Sql(_AMONG + "ORDER BY visit DESC, slot DESC LIMIT 1")
+_FIRST = Sql(_AMONG + "ORDER BY visit LIMIT 1")
+_LAST = Sql(_AMONG + "ORDER BY visit DESC LIMIT 1")
+_LAST_SEQ = Sql(
+    "SELECT seq FROM {chunks} WHERE workflow_id = :workflow_id ORDER BY visit DESC, seq DESC LIMIT 1"
+)
+_HOLDING = Sql(_AMONG + "AND seq = :seq")
 
 
 def add(tx: Transaction, stream: Stream, position: int, chunk: Chunk) -> None:
@@ -68,3 +74,13 @@ def first_stream(tx: Transaction, workflow_id: int, position: int | None, from_v
 def last_stream(tx: Transaction, workflow_id: int, position: int | None = None) -> Stream | None:
     row = tx.row(_LAST, workflow_id=workflow_id, position=position, visit=0)
     return Stream(workflow_id, *row) if row else None
+
+
+def stream_of(tx: Transaction, workflow_id: int, position: int | None, seq: int) -> Stream | None:
+    row = tx.row(_HOLDING, workflow_id=workflow_id, position=position, visit=0, seq=seq)
+    return Stream(workflow_id, *row) if row else None
+
+
+def last_seq(tx: Transaction, workflow_id: int) -> int:
+    row = tx.row(_LAST_SEQ, workflow_id=workflow_id)
+    return row[0] if row else 0

@@ -127,6 +127,7 @@ _PARKED = Sql("""
     WHERE workflow_id = :workflow_id AND phase = 'parked'
 """)
 _UNPARK = Sql("UPDATE {jobs} SET phase = :phase, " + _FREE + " WHERE " + _JOB)
+_HAS_WAKE = Sql(f"SELECT 1 FROM {{jobs}} WHERE workflow_id = :workflow_id AND slot < {DEADLINE} LIMIT 1")
 _LIVE = Sql(f"""
     SELECT slot, role, phase, due_at, reason, progress FROM {{jobs}}
     WHERE workflow_id = :workflow_id AND slot >= {DEADLINE} ORDER BY slot LIMIT :limit
@@ -245,6 +246,10 @@ def unpark(tx: Transaction, workflow_id: int) -> None:
         delay = max(due_at - tx.now, 0) / SECOND
         tx.run(_UNPARK, workflow_id=workflow_id, slot=slot, phase="timed" if delay else "hinted")
         tx.hints.append(Hint(workflow_id, slot, visit, queue.decode(), label.decode(), delay))
+
+
+def has_wake(tx: Transaction, workflow_id: int) -> bool:
+    return bool(tx.rows(_HAS_WAKE, workflow_id=workflow_id))
 
 
 def live(tx: Transaction, workflow_id: int, limit: int = 2**31) -> list[Live]:

@@ -146,7 +146,6 @@ class Tables:
             "chunks",
             _key("workflow_id"),
             _key("visit"),
-            _key("slot"),
             _key("seq"),
             _column("position", Integer),
             Column("content", PAYLOAD),

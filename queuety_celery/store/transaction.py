@@ -121,14 +121,16 @@ class Transaction:
         return queued
 
     def _checked(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        self.check_fits(sum([len(value) for value in parameters.values() if type(value) is str]))
+        return parameters
+
+    def check_fits(self, size: int) -> None:
         # The server answers an oversized packet by hanging up, which would be retried for ever.
-        size = sum([len(value) for value in parameters.values() if type(value) is str])
         if size + 65_536 > self._max_packet:
             raise UnstorableValue(
                 f"A write of {size:,} bytes does not fit the database's max_allowed_packet of "
                 f"{self._max_packet:,}. Raise that, or store less."
             )
-        return parameters
 
     def _collect(self, statement: Statement) -> None:
         if statement.sql.reads:

@@ -60,6 +60,7 @@ class Workflow(msgspec.Struct, omit_defaults=True, kw_only=True):
     cleanup: Cleanup | None = None
     compensations_left: int | None = None  # None until compensation has begun.
     hook_ran_for: WorkflowStatus | None = None
+    hook_failed: bool = False
     cleanup_error: Failure | None = None
 
     deadline: int | None = None
@@ -71,6 +72,11 @@ class Workflow(msgspec.Struct, omit_defaults=True, kw_only=True):
     written: list[str] | None = None  # Kept only for a parent that is going to merge them.
     payload_keys: list[str] = []  # These two are kept only for pruning.
     recent_keys: list[list[str]] = []
+
+    @property
+    def half_undone(self) -> bool:
+        """Whether its cleanup failed before every step was compensated, and not merely in a hook."""
+        return self.cleanup == "failed" and not self.hook_failed
 
     @property
     def status(self) -> WorkflowStatus:

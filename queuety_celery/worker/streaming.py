@@ -12,6 +12,7 @@ from ..errors import QueuetyError, StepError
 from ..store import chunks, jobs
 from ..store.chunks import Chunk, Stream
 from ..store.database import FOR_EVER
+from ..store.jobs import Role
 from ..store.transaction import Transaction
 from .context import StepContext, current_step
 
@@ -22,13 +23,15 @@ class Recorder:
     def __init__(self, context: StepContext) -> None:
         self._context = context
         job = context.job
-        self._stream = Stream(job.workflow_id, job.visit, job.slot)
+        self._stream = Stream(job.workflow_id, job.visit)
         self.texts: list[str] = []
-        self._seq = 0
         for chunk in context.engine.database.read(
             lambda tx: list(chunks.scan(tx, self._stream)), patience=FOR_EVER
         ):
             self._note(chunk)
+        self._seq = context.engine.database.read(
+            lambda tx: chunks.last_seq(tx, job.workflow_id), patience=FOR_EVER
+        )
 
     def add(self, text: object) -> None:
         if not isinstance(text, str):
@@ -59,9 +62,11 @@ class Recorder:
             self.texts.append(chunk.text)
 
 
-def run(step: StreamingStep, state: dict[str, Any]) -> Any:
+def run(step: StreamingStep, state: dict[str, Any], *_: Any) -> Any:
     """The step's output, or a coroutine that gives it."""
     context = current_step()
+    if context.job.role is not Role.STEP:
+        raise StepError(f"{type(step).__name__} streams, so it must be a step of its own: use then().")
     recorder = Recorder(context)
     context.reset = recorder.reset
     source: Any = step.stream(state, list(recorder.texts))

@@ -135,7 +135,7 @@ def test_each_pass_of_a_loop_starts_empty(queuety, flow, run):
     status = run(flow.then(Draft, "draft").repeat_until("draft", "passes", 3))
 
     assert [entry.existing for entry in ledger.entries()] == [[], [], []]
-    assert list(queuety.stream(status.workflow_id)) == [Chunk(1, "draft", False), Chunk(2, "2", False)]
+    assert list(queuety.stream(status.workflow_id)) == [Chunk(5, "draft", False), Chunk(6, "2", False)]
 
 
 def test_a_reader_follows_the_named_step_or_else_the_last(queuety, flow, run):

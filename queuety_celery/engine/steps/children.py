@@ -18,30 +18,34 @@ from ..turn import Turn
 Payload = dict[str, Json]
 
 
-def check_budget(turn: Turn, count: int) -> None:
+def reserve(turn: Turn, count: int) -> None:
+    """Count a step's children all at once: each change of the count rewrites the row with the state."""
     allowed, wanted = turn.definition.budget.max_started_workflows, turn.workflow.started_workflows + count
     if allowed is not None and wanted > allowed:
         raise GuardrailExceeded(
             f"This step would bring the workflows started to {wanted:,}, and max_started_workflows allows "
             f"{allowed:,}."
         )
+    turn.workflow.started_workflows = wanted
+
+
+def check_payloads(turn: Turn, shared: Payload, own: Sequence[Payload]) -> None:
+    limit, shared_size = turn.engine.settings.max_state_bytes, len(codec.dumps(shared))
+    for index, extra in enumerate(own):
+        if shared_size + len(codec.dumps(extra)) > limit:
+            codec.dumps_within(shared | extra, limit, f"The payload of child {index}")
 
 
 def start_children(
     turn: Turn, definition: Definition, shared: Payload, own: Sequence[Payload], *, merged_back: bool = False
 ) -> list[int]:
-    """Start a child for each of `own`: all of them, or none."""
-    limit, shared_size = turn.engine.settings.max_state_bytes, len(codec.dumps(shared))
-    for index, extra in enumerate(own):
-        if shared_size + len(codec.dumps(extra)) > limit:
-            codec.dumps_within(shared | extra, limit, f"The payload of child {index}")
+    """Start a child for each of `own`. Their payloads must have passed `check_payloads`."""
 
     def child(payload: Payload) -> tuple[Workflow, Payload]:
         workflow = new_workflow(definition, payload)
         workflow.parent_id, workflow.written = turn.workflow.id, [] if merged_back else None
         return workflow, payload
 
-    turn.workflow.started_workflows += len(own)
     return start(turn.engine, turn.tx, definition, (child(shared | extra) for extra in own))
 
 

@@ -23,12 +23,10 @@ from ...store.workflows import Waiting, WorkflowStatus
 from ..outcomes import Done, Event, Fail, Outcome, Raised, Returned, Wait, Woken
 from ..quorum import Quorum
 from ..turn import Snapshot, Turn
-from . import children
+from . import children, owned
 from .kind import Kind
 
 F = TypeVar("F", bound=FanOut)
-
-_NO_RETRY_WILL_DO = 2**31 - 1
 
 
 class FanOutKind(Kind[F]):
@@ -66,6 +64,7 @@ class FanOutKind(Kind[F]):
             self._reopen(step, turn, tally)
         else:
             joins.add(turn.tx, turn.workflow.id, tally := self.open(step, turn))
+            turn.workflow.entered = True  # It has rows now, even if it fails at once.
         return self._proceed(step, turn, tally, None) or Wait(
             Waiting("workflow") if step.all_children else None
         )
@@ -83,22 +82,22 @@ class FanOutKind(Kind[F]):
         return Done(event.value, event.goto, event.details)
 
     def stop(self, step: F, turn: Turn) -> None:
-        cancelled = turn.workflow.outcome is WorkflowStatus.CANCELLED
         tally = _tally(turn)
-        for link in links.of(turn.tx, turn.workflow.id):
-            if link.seen == WorkflowStatus.FAILED and cancelled:
-                self._forget_failure(turn, tally, link.slot)
-            elif link.seen:
-                continue
-            if cancelled:  # It may fail first, but it will be cancelled all the same, and then clean up.
-                links.update(
-                    turn.tx, turn.workflow.id, Link(link.target_id, link.slot, None, _NO_RETRY_WILL_DO)
-                )
-            turn.tell(link.target_id, Role.CANCEL)
+        unsuccessful = [
+            link for link in links.of(turn.tx, turn.workflow.id) if link.seen != WorkflowStatus.COMPLETED
+        ]
+        standings = workflows.standings(turn.tx, [link.target_id for link in unsuccessful])
+        for link in unsuccessful:
+            if child := standings.get(link.target_id):
+                if link.seen:
+                    self._forget_failure(turn, tally, link.slot)
+                owned.stop(turn, link, _child_definition(step, link), child)
         joins.save(turn.tx, turn.workflow.id, tally)
 
     def busy(self, step: F, turn: Turn) -> bool:
-        return bool(step.children()) and links.any_open(turn.tx, turn.workflow.id)
+        if step.all_children:  # There may be many, and the tally knows.
+            return _tally(turn).under_way > 0
+        return links.any_open(turn.tx, turn.workflow.id)
 
     def abandon(self, step: F, turn: Turn) -> dict[str, Json] | None:
         tally = _tally(turn)
@@ -159,22 +158,8 @@ class FanOutKind(Kind[F]):
         tx, workflow_id = turn.tx, turn.workflow.id
         if child_id is None or not (link := links.find(tx, workflow_id, child_id)) or link.seen:
             return None
-        child = workflows.standings(tx, [child_id])[child_id]
-        old_news = child.outcome == WorkflowStatus.FAILED and child.retries < link.retries
-        if not child.outcome or child.cleaning_up or old_news:
-            return None
-        record, state = workflows.states(tx, [child_id])[child_id]
-        # A last step that succeeded after the cancel, and was not undone, has still done the child's work.
-        definition = step.part(link.slot)
-        assert isinstance(definition, Definition)
-        finished = record.position == len(definition.steps) and record.compensations_left is None
-        if child.outcome != WorkflowStatus.COMPLETED and not (finished and turn.workflow.outcome):
-            links.update(tx, workflow_id, link._replace(seen=child.outcome))
-            return self._part_ended(step, turn, link.slot, children.explain(tx, child_id))
-        links.update(tx, workflow_id, link._replace(seen=WorkflowStatus.COMPLETED.value))
-        values = codec.loads(state)
-        written = codec.dumps({key: values[key] for key in record.written or ()})
-        return self._part_ended(step, turn, link.slot, written, {"workflow": child_id})
+        result = owned.hear(turn, link, _child_definition(step, link))
+        return self._part_ended(step, turn, link.slot, result, {"workflow": child_id}) if result else None
 
     def _reopen(self, step: F, turn: Turn, tally: Tally) -> None:
         """After a retry: what has succeeded is kept, and so is what is still running."""
@@ -196,7 +181,7 @@ class FanOutKind(Kind[F]):
         for slot in slots:
             self._forget_failure(turn, tally, slot)
         retried = {
-            link.slot for link in links.at(turn.tx, turn.workflow.id, slots) if _retry_child(turn, link)
+            link.slot for link in links.at(turn.tx, turn.workflow.id, slots) if owned.retry(turn, link)
         }
         tally.held, tally.claimed = tally.held - len(slots), tally.claimed - len(slots)
         self.start(step, turn, [slot for slot in slots if slot not in retried])
@@ -217,21 +202,10 @@ def _tally(turn: Turn) -> Tally:
     return tally
 
 
-def _retry_child(turn: Turn, link: Link) -> bool:
-    """Have a child go on from where it failed. One that was cancelled or undone must start afresh."""
-    loaded = workflows.load(turn.tx, link.target_id, lock=False)
-    child = loaded and loaded.workflow
-    undone = child and child.compensations_left is not None and child.cleanup == "done"
-    if not child or undone or child.outcome is WorkflowStatus.CANCELLED:
-        links.delete(turn.tx, turn.workflow.id, link.target_id)
-        return False
-    failed = child.outcome is WorkflowStatus.FAILED and child.cleanup not in ("draining", "running")
-    links.update(turn.tx, turn.workflow.id, Link(link.target_id, link.slot, None, child.retries + failed))
-    if failed:
-        turn.tell(link.target_id, Role.RETRY)
-    else:  # Somebody has retried it already, and it may have finished since.
-        turn.wake(subject=link.target_id)
-    return True
+def _child_definition(step: FanOut, link: Link) -> Definition:
+    definition = step.part(link.slot)
+    assert isinstance(definition, Definition)
+    return definition
 
 
 def _drop_the_rest(turn: Turn) -> None:

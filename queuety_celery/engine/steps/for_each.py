@@ -19,7 +19,7 @@ from ...store.parts import SHARED
 from ...store.transaction import Transaction
 from ..outcomes import Done, Outcome, Returned, Wait
 from ..turn import Snapshot, Turn
-from .children import check_budget
+from .children import check_payloads, reserve
 from .fan_out import FanOutKind, room_in
 from .kind import accept_output, items_of
 
@@ -39,7 +39,6 @@ class ForEachKind(FanOutKind[ForEach]):
                 f"state[{step.items_key!r}] has {len(items):,} items, "
                 f"and max_for_each_items allows {allowed:,}."
             )
-        check_budget(turn, len(items) if step.children() else 0)
         texts = [codec.dumps(item) for item in items]
         tally = Tally(len(items), opened_at=turn.tx.now)
         if not turn.definition.prune_state_after:
@@ -47,8 +46,11 @@ class ForEachKind(FanOutKind[ForEach]):
         if step.collect and step.mode in (ForEachMode.ALL, ForEachMode.ALL_SETTLED):
             tally.size += sum(map(len, texts)) + _ENTRY_BYTES * len(texts)
         self.check_size(step, turn, tally)
-        shared = codec.dumps({key: value for key, value in turn.state.items() if key != step.items_key})
-        parts.add(turn.tx, turn.workflow.id, [(SHARED, shared), *enumerate(texts)])
+        shared = {key: value for key, value in turn.state.items() if key != step.items_key}
+        if step.children():
+            check_payloads(turn, shared, [{"item": item} for item in items])
+            reserve(turn, len(items))
+        parts.add(turn.tx, turn.workflow.id, [(SHARED, codec.dumps(shared)), *enumerate(texts)])
         return tally
 
     def start(self, step: ForEach, turn: Turn, slots: Sequence[int], since: int | None = None) -> None:

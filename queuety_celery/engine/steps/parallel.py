@@ -13,14 +13,14 @@ from ...store.joins import Tally
 from ...store.transaction import Transaction
 from ..outcomes import Done, Outcome
 from ..turn import Turn
-from .children import check_budget
+from .children import reserve
 from .fan_out import FanOutKind
 from .kind import accept_output
 
 
 class ParallelKind(FanOutKind[Parallel]):
     def open(self, step: Parallel, turn: Turn) -> Tally:
-        check_budget(turn, len(step.children()))
+        reserve(turn, len(step.children()))
         parts.add(turn.tx, turn.workflow.id, ((slot, "null") for slot in range(len(step.branches))))
         return Tally(len(step.branches))
 

@@ -5,7 +5,7 @@ from ...definition.model import Start
 from ...errors import StepError
 from ..outcomes import Done, Outcome
 from ..turn import Turn
-from .children import Payload, check_budget, start_children
+from .children import Payload, check_payloads, reserve, start_children
 from .kind import Kind, items_of
 
 _WIDEST_ID = 10**12
@@ -15,9 +15,10 @@ class StartKind(Kind[Start]):
     def enter(self, step: Start, turn: Turn) -> Outcome:
         own = [_payload(step, index, item) for index, item in enumerate(items_of(turn, step.items_key))]
         # Whatever could fail the step is checked first: a retry must not start the children again.
-        check_budget(turn, len(own))
         turn.fitted(turn.state | {step.result_key: [_WIDEST_ID] * len(own)})
-        ids = start_children(turn, step.workflow, _inherited(step, turn), own)
+        check_payloads(turn, inherited := _inherited(step, turn), own)
+        reserve(turn, len(own))
+        ids = start_children(turn, step.workflow, inherited, own)
         if not step.group_key:
             return Done({step.result_key: ids})
         group = turn.workflow.id, min(ids, default=0), max(ids, default=0), len(ids)

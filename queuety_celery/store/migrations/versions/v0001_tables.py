@@ -129,7 +129,6 @@ def upgrade(prefix: str) -> None:
         "chunks",
         _key("workflow_id"),
         _key("visit"),
-        _key("slot"),
         _key("seq"),
         _column("position", Integer),
         Column("content", PAYLOAD),
