@@ -7,20 +7,23 @@ from typing import Any
 
 from celery import Celery
 
+from .aio import AsyncCalls
 from .broker.binding import bind
+from .broker.entry_tasks import add_entry_tasks
 from .broker.runtime import Runtime
 from .builder import WorkflowBuilder
 from .definition import checks
 from .definition.checks import Duration
 from .definition.model import APPROVED, INPUT, REJECTED, Definition
-from .engine import control, results, signalling
+from .engine import control, signalling
 from .engine.core import Engine
+from .engine.results import Awaiter
 from .engine.signalling import Message
 from .engine.status import WorkflowState, WorkflowSummary, summaries
 from .engine.status import status as read_status
 from .engine.streams import Reader
 from .engine.turn import not_found
-from .errors import InvalidArgument
+from .errors import DefinitionError, InvalidArgument
 from .settings import Settings, check_names, read_settings
 from .store.chunks import Chunk
 from .store.workflows import WorkflowStatus
@@ -43,12 +46,44 @@ class Queuety:
         self.app = app
         self._keywords = settings
         self._parts: dict[str, Runtime] = {}
+        self._registered: dict[str, WorkflowBuilder] = {}
+        self.aio = AsyncCalls(self, self._awaiter, self._reader)
         if app is not None:
             bind(app, lambda: self._runtime, self._read_settings)
+            add_entry_tasks(app, self.dispatch, self.signal)
 
     def workflow(self, name: str) -> WorkflowBuilder:
         """Begin a definition."""
         return WorkflowBuilder(lambda: self._engine, Definition(name=checks.name(name, "A workflow's name")))
+
+    def register(self, builder: WorkflowBuilder) -> WorkflowBuilder:
+        """Make a definition known by its name, to `dispatch` and to the task `queuety.dispatch`."""
+        if not isinstance(builder, WorkflowBuilder):
+            raise DefinitionError(
+                f"register takes a builder, from queuety.workflow(...), not {builder!r:.80}."
+            )
+        self._registered[builder.definition.name] = builder
+        return builder
+
+    def registered(self, name: str) -> WorkflowBuilder:
+        if name not in self._registered:
+            raise DefinitionError(
+                f"No workflow {name!r} is registered in this process, "
+                f"only: {checks.listing(self._registered)}. "
+                "Call queuety.register(builder) in a module that it imports."
+            )
+        return self._registered[name]
+
+    def dispatch(
+        self,
+        name: str,
+        payload: dict[str, Any] | None = None,
+        *,
+        idempotency_key: str | None = None,
+        connection: Any = None,
+    ) -> int:
+        """Start a registered workflow."""
+        return self.registered(name).dispatch(payload, idempotency_key=idempotency_key, connection=connection)
 
     def workflow_status(self, workflow_id: WorkflowId) -> WorkflowState:
         return self._engine.database.read(lambda tx: read_status(self._engine, tx, _id(workflow_id)))
@@ -79,8 +114,7 @@ class Queuety:
 
     def result(self, workflow_id: WorkflowId, timeout: Duration | None = None) -> dict[str, Any]:
         """Wait for the final state. Raises `WorkflowFailed`, `WorkflowCancelled` or `TimeoutError`."""
-        seconds = None if timeout is None else checks.seconds(timeout, "timeout", error=InvalidArgument)
-        return results.wait_for_result(self._engine, _id(workflow_id), seconds, self._runtime.pause)
+        return self._awaiter(workflow_id, timeout).wait()
 
     def retry_workflow(self, workflow_id: WorkflowId) -> None:
         """Go on from the failed step, with fresh attempts."""
@@ -98,12 +132,17 @@ class Queuety:
         control.steer(self._engine, _id(workflow_id), control.CANCEL, cascade=cascade)
 
     def signal(
-        self, workflow_id: WorkflowId, name: str, data: Any = None, *, idempotency_key: str | None = None
+        self,
+        workflow_id: WorkflowId,
+        name: str,
+        data: Any = None,
+        *,
+        idempotency_key: str | None = None,
+        connection: Any = None,
     ) -> None:
         """Send a signal. It is kept until a wait consumes it."""
-        signalling.signal(
-            self._engine, Message.of(self._engine, _id(workflow_id), name, data, idempotency_key)
-        )
+        message = Message.of(self._engine, _id(workflow_id), name, data, idempotency_key)
+        signalling.signal(self._engine, message, connection)
 
     def approve_workflow(
         self,
@@ -138,8 +177,7 @@ class Queuety:
 
     def stream(self, workflow_id: WorkflowId, step: str | None = None, after: int = 0) -> Iterator[Chunk]:
         """The chunks of a streaming step, live and in order, from the one after the `seq` given."""
-        after = checks.count(after, "after", least=0, error=InvalidArgument)
-        return Reader(self._engine, _id(workflow_id), step, after).follow(self._runtime.pause)
+        return self._reader(workflow_id, step, after).follow()
 
     def run_until_idle(self) -> int:
         """Run every due job in this process, and return how many ran."""
@@ -153,6 +191,14 @@ class Queuety:
         """Close this process's idle connections. The next call opens new ones."""
         if runtime := self._parts.get("runtime"):
             runtime.close()
+
+    def _awaiter(self, workflow_id: WorkflowId, timeout: Duration | None) -> Awaiter:
+        seconds = None if timeout is None else checks.seconds(timeout, "timeout", error=InvalidArgument)
+        return Awaiter(self._engine, _id(workflow_id), seconds, self._runtime.help_along)
+
+    def _reader(self, workflow_id: WorkflowId, step: str | None, after: int) -> Reader:
+        after = checks.count(after, "after", least=0, error=InvalidArgument)
+        return Reader(self._engine, _id(workflow_id), step, after, self._runtime.help_along)
 
     def _answer(
         self, name: str, workflow_id: WorkflowId, data: Any, step: str | None, key: str | None

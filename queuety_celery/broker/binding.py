@@ -1,4 +1,4 @@
-"""What `Queuety(app)` adds to a Celery app: three tasks, a beat entry and a worker bootstep."""
+"""What `Queuety(app)` adds to a Celery app: its tasks, a beat entry and a worker bootstep."""
 
 import logging
 import threading
@@ -18,7 +18,7 @@ log = logging.getLogger("queuety_celery")
 _A_YEAR = 366 * 86_400
 # An option left unset would come from the host's settings. Leases do the recovering, and a step's own
 # `timeout` does the limiting.
-_TASK_OPTIONS = {
+TASK_OPTIONS: dict[str, Any] = {
     "shared": False,
     "ignore_result": True,
     "store_errors_even_if_ignored": False,
@@ -36,10 +36,10 @@ class AttemptFailed(QueuetyError):
 
 
 def bind(app: Celery, runtime: Callable[[], Runtime], settings: Callable[[], Settings]) -> None:
-    def run(hint: list[int]) -> str:
-        report = runtime().runner.run(Hint(hint[0], hint[1], hint[2]))
+    def run(*hints: list[int]) -> str:
+        report = runtime().runner.run([Hint(hint[0], hint[1], hint[2]) for hint in hints])
         if failure := report.failure:
-            raise AttemptFailed(f"Workflow {hint[0]}: {failure}\n\n{failure.traceback or ''}".rstrip())
+            raise AttemptFailed(f"{failure}\n\n{failure.traceback or ''}".rstrip())
         return ", ".join(f"{label} #{workflow_id}" for workflow_id, label in report.ran) or "nothing to do"
 
     def marker(queue: str, sent_at: int) -> str:
@@ -57,7 +57,7 @@ def bind(app: Celery, runtime: Callable[[], Runtime], settings: Callable[[], Set
         app.conf.beat_schedule = {**app.conf.beat_schedule, RECONCILE: entry}
 
     for name, function in {RUN: run, MARKER: marker, RECONCILE: reconcile}.items():
-        app.task(name=name, **_TASK_OPTIONS)(function)
+        app.task(name=name, **TASK_OPTIONS)(function)
     app.steps["worker"].add(_stand_in(runtime))
     # Again on finalising, in case the host has assigned its own schedule since.
     app.on_after_configure.connect(schedule, weak=False)

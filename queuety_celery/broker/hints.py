@@ -21,6 +21,8 @@ RUN, MARKER, RECONCILE = "queuety.run", "queuety.marker", "queuety.reconcile"
 
 _SOCKET_SECONDS = 0.3
 _SKIP_SECONDS = 1.0
+# So many jobs at once are a backlog from the start, and their hints share messages.
+_GROUP_FROM, _GROUP_SIZE = 24, 40
 _TRANSPORT_OPTIONS = {
     "max_retries": 0,
     **dict.fromkeys(("socket_timeout", "socket_connect_timeout"), _SOCKET_SECONDS),  # Redis
@@ -31,6 +33,7 @@ _TRANSPORT_OPTIONS = {
 class HintSender:
     def __init__(self, app: Celery, settings: Settings) -> None:
         self._app = app
+        self._groups = settings.burst_seconds > 0
         self._horizon = HORIZON_PERIODS * settings.reconcile_seconds
         # Connections of our own: the app's pool has no time-outs, and blocks for ever once exhausted.
         self._idle: PerProcess[deque[Any]] = PerProcess(deque)
@@ -38,12 +41,19 @@ class HintSender:
         self._skip_until = 0.0
 
     def send(self, hints: Sequence[Hint]) -> None:
+        by_queue: dict[str, list[Hint]] = {}
         for hint in hints:
             if not hint.delay:
-                shown = f"(workflow_id={hint.workflow_id})"
-                self._publish(RUN, [list(hint[:3])], hint.queue, shadow=hint.label, argsrepr=shown)
+                by_queue.setdefault(hint.queue, []).append(hint)
             elif hint.delay <= self._horizon:
                 self._alarms.get().set(hint)
+        for queue, due in by_queue.items():
+            size = _GROUP_SIZE if self._groups and len(due) >= _GROUP_FROM else 1
+            for start in range(0, len(due), size):
+                group = due[start : start + size]
+                shown = ", ".join(f"workflow_id={hint.workflow_id}" for hint in group)
+                ids = [list(hint[:3]) for hint in group]
+                self._publish(RUN, ids, queue, shadow=group[0].label, argsrepr=f"({shown})")
 
     def send_marker(self, queue: str, sent_at: int) -> None:
         self._publish(MARKER, [queue, sent_at], queue)

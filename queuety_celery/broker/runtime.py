@@ -1,7 +1,6 @@
 """The working parts, wired to a Celery app or to none."""
 
 import threading
-import time
 from collections.abc import Sequence
 
 from celery import Celery
@@ -25,7 +24,7 @@ class Runtime:
         self._app = app
         self._sender = HintSender(app, settings) if app else None
         self._local = threading.local()
-        self.engine = Engine(Database(settings, self._send_hints), self.find_handler)
+        self.engine = Engine(Database(settings, self.send_hints), self.find_handler)
         self.runner = Runner(self.engine, CeleryHost())
         self.reconciler = Reconciler(self.engine, self._send_marker)
 
@@ -39,10 +38,9 @@ class Runtime:
         finally:
             self._local.draining = outer
 
-    def pause(self, seconds: float) -> None:
-        """What a caller does between two looks at a workflow."""
-        if not (self._eager and self.run_until_idle()):
-            time.sleep(seconds)
+    def help_along(self, workflow_id: int) -> bool:
+        """What a caller does between two looks at a workflow: in eager mode, the work that falls due."""
+        return self._eager and self.run_until_idle() > 0
 
     def close(self) -> None:
         self.engine.database.close()
@@ -57,7 +55,7 @@ class Runtime:
     def _draining(self) -> bool:
         return getattr(self._local, "draining", False)
 
-    def _send_hints(self, hints: Sequence[Hint]) -> None:
+    def send_hints(self, hints: Sequence[Hint]) -> None:
         if self._eager:
             if not self._draining:  # The loop further up the stack will find these jobs.
                 self.run_until_idle()

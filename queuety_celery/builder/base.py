@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import count
@@ -16,6 +16,7 @@ from ..definition.model import END, Definition
 from ..definition.options import Priority, StepOptions, overlay, parse_options
 from ..engine import dispatch
 from ..engine.core import Engine
+from ..engine.threads import in_thread
 from ..errors import DefinitionError, InvalidArgument
 from .handlers import HandlerLike, reference
 from .steps import span
@@ -90,13 +91,40 @@ class BaseBuilder:
     def max_started_workflows(self, n: int) -> Self:
         return self._budget(max_started_workflows=checks.count(n, "max_started_workflows", least=0))
 
-    def dispatch(self, payload: dict[str, Any] | None = None, *, idempotency_key: str | None = None) -> int:
-        """Start a workflow and return its id. Once this returns, the workflow cannot be lost."""
+    def dispatch(
+        self,
+        payload: dict[str, Any] | None = None,
+        *,
+        idempotency_key: str | None = None,
+        connection: Any = None,
+    ) -> int:
+        """Start a workflow and return its id. Once this returns, the workflow cannot be lost.
+
+        With `connection`, it exists exactly if that connection's transaction commits.
+        """
         key = self._key
         if idempotency_key is not None:
             key = checks.name(idempotency_key, "idempotency_key", error=InvalidArgument)
         definition = self.definition
-        return dispatch.dispatch(self._engine(), definition, payload, key)
+        return dispatch.dispatch(self._engine(), definition, payload, key, connection)
+
+    def dispatch_many(
+        self, payloads: Iterable[dict[str, Any] | None], *, connection: Any = None
+    ) -> list[int]:
+        """Start a workflow for each payload, all or none, and return their ids in order."""
+        if self._key is not None:
+            raise DefinitionError(f"{self!r} has an idempotency key, which can start only one workflow.")
+        if isinstance(payloads, dict | str | bytes) or not isinstance(payloads, Iterable):
+            raise InvalidArgument(f"dispatch_many takes a list of payloads, not {payloads!r:.80}.")
+        definition = self.definition
+        return dispatch.dispatch_many(self._engine(), definition, payloads, connection)
+
+    async def adispatch(self, payload: dict[str, Any] | None = None, **options: Any) -> int:
+        """`dispatch`, for coroutines. Its `connection` may be an async one."""
+        return await in_thread(self.dispatch, payload, **options)
+
+    async def adispatch_many(self, payloads: Iterable[dict[str, Any] | None], **options: Any) -> list[int]:
+        return await in_thread(self.dispatch_many, payloads, **options)
 
     @cached_property
     def definition(self) -> Definition:

@@ -1,6 +1,7 @@
-"""How a handler is run: attempts, backoff, time-out and routing."""
+"""How a handler is run: attempts, backoff, time-out, routing and limits."""
 
 import random
+import re
 from collections.abc import Callable, Mapping, Sequence
 from enum import StrEnum
 from functools import lru_cache
@@ -8,6 +9,7 @@ from typing import Any, TypedDict
 
 import msgspec
 
+from ..errors import DefinitionError
 from . import checks
 from .checks import Duration
 
@@ -47,6 +49,9 @@ class StepOptions(TypedDict, total=False):
     timeout: Duration
     queue: str
     priority: Priority | str
+    rate_limit: str | float
+    concurrency_limit: int
+    limit_by: str
 
 
 class Options(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
@@ -57,6 +62,13 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
     timeout: float | None = None
     queue: str | None = None
     priority: Priority | None = None
+    rate_limit: tuple[int, float] | None = None  # So many starts in so many seconds.
+    concurrency_limit: int | None = None
+    limit_by: str | None = None
+
+    @property
+    def limited(self) -> bool:
+        return bool(self.rate_limit or self.concurrency_limit)
 
     @property
     def attempts(self) -> int:
@@ -73,11 +85,23 @@ def _backoff(value: Any, what: str) -> tuple[float, ...]:
     return tuple(checks.seconds(pause, what) for pause in pauses)
 
 
+def _rate(value: Any, what: str) -> tuple[int, float]:
+    """Celery's notation. A bare number is per second."""
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) *(?:/ *([smhd]))?", str(value).strip())
+    if not match or not (amount := float(match[1])):
+        raise DefinitionError(f"{what} must be like '20/s', '20/m', '20/h' or '20/d', not {value!r:.80}.")
+    starts = max(int(amount), 1)
+    return starts, starts / amount * {"s": 1, "m": 60, "h": 3_600, "d": 86_400}[match[2] or "s"]
+
+
 _CHECKS: dict[str, Callable[[Any, str], Any]] = {
     "max_attempts": checks.count,
     "backoff": _backoff,
     "timeout": lambda value, what: checks.seconds(value, what, positive=True),
     "queue": checks.name,
+    "rate_limit": _rate,
+    "concurrency_limit": checks.count,
+    "limit_by": checks.state_key,
     "priority": lambda value, what: checks.choice(value, Priority, what),
 }
 

@@ -125,7 +125,9 @@ def _release(turn: Turn, job: Job, delay: float, reason: Reason | None) -> None:
         turn.finish(job)
         ending.wind_down(turn)
     else:
-        jobs.release(turn.tx, job, delay=delay, reason=reason, parked=turn.workflow.paused)
+        jobs.release(
+            turn.tx, job, delay=delay, reason=reason, phase="parked" if turn.workflow.paused else None
+        )
 
 
 def _log(turn: Turn, job: Job, event: history.Event, details: dict[str, Any]) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from ..definition.model import Definition, HandlerRef
 from ..definition.options import Options, overlay
 from ..definition.registry import Handler
+from ..store.borrowed import Borrower
 from ..store.database import Database
 from ..store.definitions import Definitions
 
@@ -14,7 +15,12 @@ class Engine:
         self.database = database
         self.settings = database.settings
         self.definitions = Definitions(database)
+        self.borrower = Borrower(database)
         self.find_handler = find_handler
+        self.joins_callers = True  # False in a user's tests, where the two databases differ.
+
+    def shares_transaction(self, connection: object) -> bool:
+        return connection is not None and self.joins_callers and self.borrower.shares_transaction(connection)
 
     def options(self, ref: HandlerRef, definition: Definition) -> Options:
         """The builder call wins, then the decorator (if this process knows it), then the workflow."""

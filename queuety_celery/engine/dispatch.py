@@ -1,20 +1,54 @@
-"""Dispatching a workflow on a caller's behalf."""
+"""Dispatching workflows on a caller's behalf, in a transaction of our own or in theirs."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 from .. import codec
 from ..codec import Json
 from ..definition.model import Definition
 from ..errors import IdempotencyConflict
-from ..store import keys
+from ..store import definitions, keys
 from ..store.keys import Key
 from ..store.transaction import Transaction
 from .core import Engine
 from .start import new_workflow, start
 
+T = TypeVar("T")
 
-def dispatch(engine: Engine, definition: Definition, payload: object, key: str | None) -> int:
+
+def dispatch(
+    engine: Engine, definition: Definition, payload: object, key: str | None, connection: Any
+) -> int:
     state = codec.prepare_payload(payload)
-    engine.definitions.store(definition)
-    return engine.database.transact(lambda tx: _start_once(engine, tx, definition, state, key))
+    return _transact(
+        engine, definition, connection, lambda tx: _start_once(engine, tx, definition, state, key)
+    )
+
+
+def dispatch_many(
+    engine: Engine, definition: Definition, payloads: Iterable[object], connection: Any
+) -> list[int]:
+    states = [codec.prepare_payload(payload, f"payloads[{index}]") for index, payload in enumerate(payloads)]
+
+    def start_all(tx: Transaction) -> list[int]:
+        return start(engine, tx, definition, ((new_workflow(definition, state), state) for state in states))
+
+    return _transact(engine, definition, connection, start_all)
+
+
+def _transact(engine: Engine, definition: Definition, connection: Any, work: Callable[[Transaction], T]) -> T:
+    if not engine.shares_transaction(connection):
+        engine.definitions.store(definition)
+        return engine.database.transact(work)
+    if not engine.database.dialect.sqlite:
+        engine.definitions.store(definition)
+        return engine.borrower.transact(connection, work)
+
+    def with_definition(tx: Transaction) -> T:  # The caller may hold SQLite's one write lock.
+        definitions.insert(tx, definition)
+        return work(tx)
+
+    return engine.borrower.transact(connection, with_definition)
 
 
 def _start_once(

@@ -40,16 +40,34 @@ def raise_if_unsuccessful(workflow: WorkflowState) -> None:
         raise WorkflowFailed(f"{who} failed in step {error.step!r} with {error}", workflow.workflow_id, error)
 
 
-def wait_for_result(
-    engine: Engine, workflow_id: int, timeout: float | None, pause: Callable[[float], None]
-) -> dict[str, Any]:
-    began = time.monotonic()
-    while (state := result_if_ended(engine, workflow_id)) is None:
-        waited = time.monotonic() - began
-        if timeout is not None and waited >= timeout:
+class Awaiter:
+    """`help_along` may do some of the workflow's work in this process, and says whether it did."""
+
+    def __init__(
+        self, engine: Engine, workflow_id: int, timeout: float | None, help_along: Callable[[int], bool]
+    ) -> None:
+        self._engine = engine
+        self._workflow_id = workflow_id
+        self._timeout = timeout
+        self._help_along = help_along
+        self._began = time.monotonic()
+
+    def wait(self) -> dict[str, Any]:
+        while (state := self.poll()) is None:
+            time.sleep(self.interval)
+        return state
+
+    @property
+    def interval(self) -> float:
+        return poll_interval(time.monotonic() - self._began)
+
+    def poll(self) -> dict[str, Any] | None:
+        state = result_if_ended(self._engine, self._workflow_id)
+        if state is None and self._help_along(self._workflow_id):
+            state = result_if_ended(self._engine, self._workflow_id)
+        if state is None and self._timeout is not None and time.monotonic() - self._began >= self._timeout:
             raise ResultTimeout(
-                f"Workflow {workflow_id} has not finished after {timeout:g} seconds, and goes on. "
-                "See workflow_status() for what it waits for, and check that a worker is running."
+                f"Workflow {self._workflow_id} has not finished after {self._timeout:g} seconds, and goes "
+                "on. See workflow_status() for what it waits for, and check that a worker is running."
             )
-        pause(poll_interval(waited))
-    return state
+        return state

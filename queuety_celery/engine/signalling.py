@@ -1,11 +1,12 @@
 """Sending signals, and people's answers."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from .. import codec
 from ..definition import checks
 from ..definition.model import SignalWait
-from ..errors import IdempotencyConflict, InvalidArgument, InvalidTransition
+from ..errors import IdempotencyConflict, InvalidArgument, InvalidTransition, WorkflowNotFound
 from ..store import history, jobs, keys, signals
 from ..store.jobs import Role
 from ..store.keys import Key
@@ -34,14 +35,32 @@ class Message:
         )
 
 
-def signal(engine: Engine, message: Message) -> None:
+def signal(engine: Engine, message: Message, connection: object) -> None:
+    if engine.shares_transaction(connection):
+        return _signal_inside(engine, message, connection)
+
     def send(tx: Transaction) -> None:
         # The lock puts the signal clearly before or after the turn that decides a time-out.
         snapshot = Snapshot.load(engine, tx, message.workflow_id, lock=True)
         if not _sent_before(tx, message):
             _store(tx, snapshot, message, wake=snapshot.workflow.waiting is not None)
 
-    engine.database.transact(send)
+    return engine.database.transact(send)
+
+
+def _signal_inside(engine: Engine, message: Message, connection: object) -> None:
+    """With no lock on the workflow, nobody can say whether it waits. So there is always a wake job."""
+    load = partial(Snapshot.load, engine, workflow_id=message.workflow_id)
+    try:
+        known = engine.database.read(load)
+    except WorkflowNotFound:  # The same transaction may have dispatched it.
+        known = None
+
+    def send(tx: Transaction) -> None:
+        if not _sent_before(tx, message):
+            _store(tx, known or load(tx), message, wake=True)
+
+    engine.borrower.transact(connection, send)
 
 
 def answer(engine: Engine, message: Message, step_name: str | None) -> None:

@@ -121,7 +121,8 @@ def _activity(snapshot: Snapshot, tx: Transaction) -> dict[str, Any]:
     held = [job for job in calls if job.reason]
     if held and not any(job.phase == "leased" for job in calls):
         first = min(held, key=lambda job: job.due_at)
-        fields |= {"wait_type": first.reason, "wait_details": {"until": moment(first.due_at)}}
+        until = {} if first.phase == "held" else {"until": moment(first.due_at)}
+        fields |= {"wait_type": first.reason, "wait_details": until}
         if first.reason == "handler" and (ref := step.handler_for(first.slot if first.slot >= 0 else None)):
             fields["waiting_for"] = [ref.name]
     return fields

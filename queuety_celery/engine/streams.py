@@ -19,7 +19,15 @@ _SLOWEST_POLL = 0.05
 
 
 class Reader:
-    def __init__(self, engine: Engine, workflow_id: int, step: str | None, after: int) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        workflow_id: int,
+        step: str | None,
+        after: int,
+        help_along: Callable[[int], bool],
+    ) -> None:
+        self._help_along = help_along
         self._engine = engine
         self._workflow_id = workflow_id
         self._step = step
@@ -29,11 +37,11 @@ class Reader:
         self._stream: Stream | None = None
         self._last_chunk_at = time.monotonic()
 
-    def follow(self, pause: Callable[[float], None]) -> Iterator[Chunk]:
+    def follow(self) -> Iterator[Chunk]:
         while (found := self.poll()) is not None:
             yield from found
             if not found:
-                pause(self.interval)
+                time.sleep(self.interval)
 
     @property
     def interval(self) -> float:
@@ -43,6 +51,8 @@ class Reader:
         """The chunks that are new, or None once the stream has ended."""
         if found := self._engine.database.read(self._look):
             self._after, self._last_chunk_at = found[-1].seq, time.monotonic()
+        elif found is not None:
+            self._help_along(self._workflow_id)
         return found
 
     def _look(self, tx: Transaction) -> list[Chunk] | None:

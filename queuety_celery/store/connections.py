@@ -112,7 +112,6 @@ def _sqlite(url: URL) -> Engine:
     arguments = {"isolation_level": None, "check_same_thread": False, "timeout": _LOCK_WAIT_SECONDS}
     engine = create_engine(url, connect_args=arguments, max_overflow=-1)
     event.listen(engine, "connect", lambda connection, _: connection.execute("PRAGMA journal_mode = WAL"))
-    event.listen(engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN IMMEDIATE"))
     return engine
 
 

@@ -27,11 +27,7 @@ class Definitions:
         if definition.stored.hash in self._committed:
             return
 
-        def insert(tx: Transaction) -> None:
-            for digest, member in sorted(definition.family.items()):
-                tx.run(_INSERT, hash=digest, document=pack(member.stored.text))
-
-        self._database.transact(insert)
+        self._database.transact(lambda tx: insert(tx, definition))
         _remember(self._committed, definition.stored.hash, None)
 
     def cached(self, workflow: Workflow) -> Definition | None:
@@ -48,6 +44,11 @@ class Definitions:
             )
         definition = Definition.parse(unpack(row[0]), unpack(bound.rows[0][0]) if bound else None)
         return _remember(self._parsed, _cache_key(workflow), definition)
+
+
+def insert(tx: Transaction, definition: Definition) -> None:
+    for digest, member in sorted(definition.family.items()):
+        tx.run(_INSERT, hash=digest, document=pack(member.stored.text))
 
 
 def _cache_key(workflow: Workflow) -> str:

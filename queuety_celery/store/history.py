@@ -56,6 +56,9 @@ _LOCK_WORKFLOW = Sql("SELECT 1 FROM {workflows} WHERE id = :workflow_id {for_upd
 _WRITTEN_BY = Sql(
     "SELECT 1 FROM {history} WHERE workflow_id = :workflow_id AND transaction_id = :transaction_id LIMIT 1"
 )
+_COMMITTED = Sql(
+    "SELECT transaction_id FROM {history} WHERE workflow_id IN [workflows] AND transaction_id IN [ids]"
+)
 _PAGE_BYTES = 16 * 2**20
 
 
@@ -113,3 +116,8 @@ def shows(tx: Transaction, earlier: Transaction) -> bool:
     """
     tx.run(_LOCK_WORKFLOW, workflow_id=earlier.witness)
     return bool(tx.rows(_WRITTEN_BY, workflow_id=earlier.witness, transaction_id=earlier.id))
+
+
+def committed_among(tx: Transaction, witnesses: dict[int, int]) -> set[int]:
+    """Which of these transactions, each given with a workflow that it wrote to, can be seen by now."""
+    return {row[0] for row in tx.rows(_COMMITTED, workflows=witnesses.values(), ids=witnesses.keys())}

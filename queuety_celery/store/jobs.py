@@ -1,6 +1,7 @@
 """The jobs table: live work only.
 
-A job is `timed` until a hint is on its way, then `hinted`, then `leased`; or `parked` by a pause.
+A job is `timed` until a hint is on its way, then `hinted`, then `leased`; or `parked` by a pause, or
+`held` by a limit.
 Jobs are changed one at a time, by primary key. A scan could wait for a neighbouring row that a
 caller's open transaction has inserted.
 """
@@ -128,6 +129,9 @@ _PARKED = Sql("""
 """)
 _UNPARK = Sql("UPDATE {jobs} SET phase = :phase, " + _FREE + " WHERE " + _JOB)
 _HAS_WAKE = Sql(f"SELECT 1 FROM {{jobs}} WHERE workflow_id = :workflow_id AND slot < {DEADLINE} LIMIT 1")
+_CALL_UP = Sql(
+    f"UPDATE {{jobs}} SET phase = :phase, due_at = :due_at, {_FREE} WHERE {_JOB} AND phase = 'held'"
+)
 _LIVE = Sql(f"""
     SELECT slot, role, phase, due_at, reason, progress FROM {{jobs}}
     WHERE workflow_id = :workflow_id AND slot >= {DEADLINE} ORDER BY slot LIMIT :limit
@@ -197,13 +201,18 @@ def finish(tx: Transaction, job: Job) -> Statement:
 
 
 def release(
-    tx: Transaction, job: Job, *, delay: float = 0, reason: Reason | None = None, parked: bool = False
+    tx: Transaction,
+    job: Job,
+    *,
+    delay: float = 0,
+    reason: Reason | None = None,
+    phase: Literal["parked", "held"] | None = None,
 ) -> None:
     """Give up a lease, and store `job` as it now stands."""
     tx.expect(
         _RELEASE,
         **_identity(job),
-        phase="parked" if parked else "timed" if delay else "hinted",
+        phase=phase or ("timed" if delay else "hinted"),
         due_at=tx.now + micros(delay) if delay else None,
         reason=reason,
         attempts=job.attempts,
@@ -211,7 +220,7 @@ def release(
         queue=job.queue.encode(),
         priority=job.priority,
     )
-    if not parked:
+    if not phase:
         tx.hints.append(job.hint(delay))
 
 
@@ -235,6 +244,13 @@ def holder_status(tx: Transaction, job: Job) -> str | None:
 
 def delete(tx: Transaction, workflow_id: int, slot: int, *, spare_leased: bool = False) -> None:
     tx.run(_DELETE_UNLEASED if spare_leased else _DELETE, workflow_id=workflow_id, slot=slot)
+
+
+def call_up(tx: Transaction, job: Job, at: int) -> None:
+    """Make a held job due again."""
+    delay = max(at - tx.now, 0) / SECOND
+    tx.run(_CALL_UP, **_identity(job), phase="timed" if delay else "hinted", due_at=max(at, tx.now))
+    tx.hints.append(job.hint(delay))
 
 
 def park(tx: Transaction, job: Job) -> None:

@@ -50,6 +50,10 @@ _EXPIRED = Sql(f"""
 """)
 _READ = Sql("SELECT phase, token, lease_until < {now} FROM {jobs} WHERE " + _JOB)
 _LOCK = Sql(_READ.text + " {skip_locked}")
+_LOCK_WAITING = Sql(f"""
+    SELECT queue, label FROM {{jobs}}
+    WHERE {_JOB} AND visit = :visit AND phase IN ('timed', 'hinted') {{skip_locked}}
+""")
 _MARK_HINTED = Sql(f"""
     UPDATE {{jobs}}
     SET phase = 'hinted', token = NULL, lease_until = NULL, resends = resends + :resent,
@@ -101,12 +105,15 @@ def free(tx: Transaction, lease: Expired) -> bool:
 
 def mark_hinted(tx: Transaction, hints: Sequence[Hint], *, resent: bool) -> list[Hint]:
     """Note that these jobs are being hinted now. Returns those that still need it."""
-    locks = [tx.run(_LOCK, workflow_id=hint.workflow_id, slot=hint.slot) for hint in hints]
+    locks = [
+        tx.run(_LOCK_WAITING, workflow_id=hint.workflow_id, slot=hint.slot, visit=hint.visit)
+        for hint in hints
+    ]
     tx.flush()
     waiting = [
-        hint
+        hint._replace(queue=queue.decode(), label=label.decode())
         for hint, lock in zip(hints, locks, strict=True)
-        if lock.rows and lock.rows[0][0] in ("timed", "hinted")
+        for queue, label in lock.rows
     ]
     for hint in waiting:
         tx.run(_MARK_HINTED, workflow_id=hint.workflow_id, slot=hint.slot, resent=int(resent))

@@ -72,7 +72,8 @@ def migrate(connection: Connection, prefix: str) -> None:
 
 @contextmanager
 def _alone(connection: Connection, prefix: str) -> Iterator[None]:
-    if connection.dialect.name == "sqlite":  # Its transaction already excludes every other writer.
+    if connection.dialect.name == "sqlite":
+        connection.exec_driver_sql("BEGIN IMMEDIATE")
         yield
         return
     # Lock names are server-wide, and at most 64 characters long.

@@ -16,6 +16,7 @@ from .transaction import Transaction
 
 T = TypeVar("T")
 
+_BEGIN_WRITING = Sql("BEGIN IMMEDIATE")
 _SAVEPOINT = Sql("SAVEPOINT queuety_step")
 _RELEASE = Sql("RELEASE SAVEPOINT queuety_step")
 
@@ -60,6 +61,8 @@ class StepTransaction:
             self.connection.begin()
             self.driver_connection: Any = self.connection.connection.dbapi_connection
             tx = self._database.join(self.driver_connection)
+            if tx.dialect.sqlite:
+                tx.run(_BEGIN_WRITING)
             # A handler may swallow a deadlock, which rolled everything back. This savepoint goes with it.
             tx.run(_SAVEPOINT)
             sessions.mark(tx, self._token, held=True)

@@ -12,7 +12,7 @@ from .columns import NAME, PAYLOAD, SERIAL, TABLE_OPTIONS, Word, binary
 
 NAMES = (
     *("definitions", "workflows", "jobs", "history", "joins", "parts"),
-    *("links", "signals", "chunks", "keys", "reconciler"),
+    *("links", "signals", "chunks", "keys", "limits", "tickets", "reconciler"),
 )
 
 
@@ -157,6 +157,21 @@ class Tables:
             _column("digest", Word(64)),
             Column("workflow_id", BigInteger),
             by_workflow=["workflow_id"],
+        )
+        table(
+            "limits",
+            _key("name", Word(32)),
+            Column("concurrency", BigInteger),
+            Column("rate", BigInteger),
+            *(_column(name, BigInteger) for name in ("span", "starts", "arrivals", "idle_at")),
+            by_idle=["idle_at"],
+        )
+        table(
+            "tickets",
+            _key("kind", Word(8)),
+            _key("name", Word(32)),
+            _key("number"),
+            *(_column(name, BigInteger) for name in ("at", "workflow_id", "slot", "visit")),
         )
         table(
             "reconciler", _key("id", Integer), _column("passed_at", BigInteger), _column("by_beat", Boolean)

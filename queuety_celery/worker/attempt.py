@@ -99,7 +99,9 @@ class Attempt:
         final = (
             isinstance(error, PermanentError | UnstorableValue) or self.job.attempts >= self.options.attempts
         )
-        retry_in = None if final else self.options.pause_after(self.job.attempts)
+        retry_in = (
+            None if final else 0 if self.runner.skips_backoff else self.options.pause_after(self.job.attempts)
+        )
         plan = "giving up" if retry_in is None else f"retrying in {retry_in:.3g} s"
         self._log(logging.WARNING, "failed with %.300r; %s", str(failure), plan)
         return self._commit(lambda turn: calls.raised(turn, self.job, failure, self.seconds, retry_in))

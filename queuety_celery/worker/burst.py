@@ -11,9 +11,9 @@ from ..definition.options import Options
 @dataclass(slots=True)
 class Burst:
     until: float
-    queue: str
     quick_handlers: set[str]
     stopping: Callable[[], bool]
+    queue: str = ""
     token: int | None = None
 
     @property
@@ -21,7 +21,8 @@ class Burst:
         return time.monotonic() < self.until and not self.stopping()
 
     def suits(self, ref: HandlerRef, options: Options) -> bool:
-        return ref.name in self.quick_handlers and (options.queue or "") == self.queue and not options.timeout
+        plain = not options.timeout and not options.limited
+        return plain and ref.name in self.quick_handlers and (options.queue or "") == self.queue
 
     def token_for(self, ref: HandlerRef, options: Options) -> int | None:
         return self.token if self.suits(ref, options) and self.open else None

@@ -12,9 +12,10 @@ def run_until_idle(runner: Runner, reconciler: Reconciler) -> int:
     """Returns how many jobs ran."""
     ran = 0
     reconciler.free_expired_leases()
+    reconciler.tend_limits()
     while hints := runner.engine.database.read(_next_due):
         for hint in hints:
-            ran += len(runner.run(hint, backlog_aware=False).ran)
+            ran += len(runner.run([hint], backlog_aware=False).ran)
     return ran
 
 

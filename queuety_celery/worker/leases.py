@@ -1,14 +1,15 @@
 """Renewing the leases that this process holds."""
 
 import logging
+import math
 import threading
 import time
 from dataclasses import dataclass
-from functools import partial
 
-from ..store import jobs
+from ..store import jobs, limits
 from ..store.database import FOR_EVER, Database
 from ..store.jobs import Job
+from ..store.transaction import Transaction
 
 log = logging.getLogger("queuety_celery")
 
@@ -17,6 +18,8 @@ log = logging.getLogger("queuety_celery")
 class Lease:
     job: Job
     renewed_at: float
+    limit: str | None = None  # The concurrency limit under which it holds a place.
+    until: float = math.inf  # That place is never renewed past the attempt's deadline.
 
 
 class LeaseKeeper:
@@ -55,9 +58,13 @@ class LeaseKeeper:
                     self._renew(lease)
 
     def _renew(self, lease: Lease) -> None:
+        def renew(tx: Transaction) -> bool:
+            if lease.limit and began < lease.until:
+                limits.renew(tx, lease.limit, lease.job.token, self._seconds)
+            return jobs.renew(tx, lease.job, self._seconds)
+
         began = time.monotonic()
         try:
-            renew = partial(jobs.renew, job=lease.job, lease=self._seconds)
             if self._database.transact(renew, patience=FOR_EVER, pool="leases"):
                 lease.renewed_at = began
         except Exception:

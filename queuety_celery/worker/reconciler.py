@@ -5,7 +5,8 @@ from collections.abc import Callable
 from functools import partial
 
 from ..engine.core import Engine
-from ..store import history, lanes, passes
+from ..engine.gates import Gate
+from ..store import history, lanes, limits, passes
 from ..store.lanes import Expired, Lane
 from ..store.sql import micros
 from ..store.transaction import Transaction
@@ -40,6 +41,7 @@ class Reconciler:
         for lane in found:
             if lane.phase == "timed":
                 self._hint_timers(lane, now + micros(HORIZON_PERIODS * self._period))
+        self.tend_limits()
         overdue = now - micros(self._grace)
         for queue in {lane.queue for lane in found if lane.phase == "hinted" and lane.first_due <= overdue}:
             self._send_marker(queue, now)
@@ -74,6 +76,11 @@ class Reconciler:
                     *(lease.hint.workflow_id, lease.hint.label, lease.attempts),
                 )
 
+    def tend_limits(self) -> None:
+        """Call up the jobs that wait behind a dead worker's place, or behind a job that was cancelled."""
+        for name in self._database.read(lambda tx: {*limits.holding(tx), *limits.idle(tx, _BATCH)}):
+            self._database.transact(partial(_tend, name=name))
+
     def _hint_timers(self, lane: Lane, due_by: int) -> None:
         def hint(tx: Transaction) -> int:
             tx.hints += lanes.mark_hinted(tx, lanes.due(tx, lane, due_by, _BATCH), resent=False)
@@ -90,3 +97,7 @@ def _free(tx: Transaction, lease: Expired) -> bool:
         details = {"index": hint.slot if hint.slot >= 0 else None, "attempt": lease.attempts}
         history.append(tx, hint.workflow_id, history.Event.LEASE_LOST, lease.position, hint.visit, details)
     return freed
+
+
+def _tend(tx: Transaction, name: str) -> None:
+    Gate(tx, name).tend()

@@ -1,16 +1,20 @@
 """From a hint to a committed boundary."""
 
 import logging
+import math
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import NamedTuple
 
 from ..definition.model import HandlerRef
 from ..definition.options import RANKS, Priority
-from ..engine import calls
+from ..engine import calls, gates
 from ..engine.core import Engine
 from ..engine.turn import Snapshot, Turn
-from ..errors import Failure, WorkerLost, WorkflowNotFound
+from ..errors import Failure, StepError, WorkerLost, WorkflowNotFound
 from ..processes import PerProcess
 from ..store import jobs, lanes
 from ..store.database import FOR_EVER
@@ -20,7 +24,7 @@ from ..store.transaction import Hint, Transaction
 from .attempt import Attempt
 from .burst import Burst
 from .host import Host
-from .leases import LeaseKeeper
+from .leases import Lease, LeaseKeeper
 
 log = logging.getLogger("queuety_celery")
 
@@ -36,6 +40,12 @@ class Report:
     failure: Failure | None = None
 
 
+class Claim(NamedTuple):
+    job: Job
+    snapshot: Snapshot
+    lateness: float
+
+
 class Runner:
     def __init__(self, engine: Engine, host: Host) -> None:
         self.engine = engine
@@ -45,46 +55,96 @@ class Runner:
         self._keeper = PerProcess(lambda: LeaseKeeper(engine.database))
         self._quick_handlers: set[str] = set()
         self._probed_at = 0.0
+        self.skips_backoff = False
 
-    def run(self, hint: Hint, *, backlog_aware: bool = True) -> Report:
-        """Run the hinted job, if it is still there, due and unclaimed."""
-        report = Report()
-        if hint.slot < CALL:
-            self._wake(hint, report)
-        elif claim := self._claim(hint):
-            job, snapshot, lateness = claim
-            late = backlog_aware and lateness > self._settings.burst_seconds
-            if late and (urgent := self._claim_more_urgent(job)):
-                self._pass_on(job, snapshot)
-                job, snapshot, _ = urgent
-            self._work(job, snapshot, self._burst(job) if late else None, report)
+    def run(self, hints: Sequence[Hint], *, backlog_aware: bool = True) -> Report:
+        """Run each hinted job that is still there, due and unclaimed.
+
+        Many hints in one message are a backlog. They are run as one burst, and what is left is sent on.
+        """
+        report, waiting = Report(), deque(hints)
+        burst = self._burst() if len(hints) > 1 else None
+        try:
+            while waiting:
+                if (hint := waiting.popleft()).slot < CALL:
+                    self._wake(hint, report)
+                elif claim := self._claim(hint):
+                    self._take_up(claim, waiting, burst, backlog_aware, report)
+                if burst and not burst.open:
+                    break
+        finally:
+            self._send_on(waiting, singly=False)
         return report
 
-    def _work(self, job: Job, snapshot: Snapshot, burst: Burst | None, report: Report) -> None:
+    def _take_up(
+        self, claim: Claim, waiting: deque[Hint], burst: Burst | None, backlog_aware: bool, report: Report
+    ) -> None:
+        if burst or (backlog_aware and claim.lateness > self._settings.burst_seconds):
+            burst = burst or self._burst()
+            if urgent := self._claim_more_urgent(claim.job):
+                self._pass_on(claim.job, claim.snapshot)
+                claim = urgent
+            burst.queue, burst.token = claim.job.queue, claim.job.token
+        if (
+            waiting
+            and calls.handler_of(claim.snapshot.definition, claim.job).name not in self._quick_handlers
+        ):
+            self._send_on(waiting, singly=True)  # They must not wait behind what may be slow.
         keeper = self._keeper.get()
-        lease = keeper.hold(job)
+        lease = keeper.hold(claim.job)
         try:
-            hinted = True
-            while attempt := self._prepare(job, snapshot, report):
-                if (
-                    hinted
-                    and calls.in_window(snapshot.definition, job)
-                    and not self._move_window(job, snapshot)
-                ):
-                    break
-                if (arguments := self._arguments(job, snapshot)) is None:
-                    break
-                turn = attempt.run(arguments, burst)
-                report.ran.append((job.workflow_id, job.label))
-                report.failure = attempt.failure
-                if not (turn and turn.taken):
-                    break
-                job, snapshot, hinted = turn.taken, turn.snapshot, False
-                lease.job = job
+            turn = self._attempt(lease, claim.snapshot, burst, report, hinted=True)
+            while turn and turn.taken:
+                lease.job = turn.taken
+                turn = self._attempt(lease, turn.snapshot, burst, report, hinted=False)
         finally:
             keeper.drop(lease)
+            if lease.limit and (token := lease.job.token):
+                self._database.transact(
+                    partial(gates.leave, name=lease.limit, token=token), patience=FOR_EVER
+                )
 
-    def _claim(self, hint: Hint) -> tuple[Job, Snapshot, float] | None:
+    def _attempt(
+        self, lease: Lease, snapshot: Snapshot, burst: Burst | None, report: Report, *, hinted: bool
+    ) -> Turn | None:
+        job = lease.job
+        if not (attempt := self._prepare(job, snapshot, report)):
+            return None
+        if hinted and calls.in_window(snapshot.definition, job) and not self._move_window(job, snapshot):
+            return None
+        if (arguments := self._arguments(job, snapshot)) is None:
+            return None
+        try:
+            admitted = not attempt.options.limited or self._admit(lease, attempt, arguments)
+        except StepError as error:
+            turn = attempt.fail(error)
+        else:
+            if not admitted:
+                return None
+            turn = attempt.run(arguments, None if lease.limit else burst)
+        report.ran.append((job.workflow_id, job.label))
+        report.failure = attempt.failure or report.failure
+        return turn
+
+    def _admit(self, lease: Lease, attempt: Attempt, arguments: list[str]) -> bool:
+        limit = gates.limit_of(attempt.handler.name, attempt.options, arguments)
+        verdicts: list[bool] = []
+        turn = self.commit(lease.job, None, lambda turn: verdicts.append(gates.admit(turn, lease.job, limit)))
+        if (admitted := turn is not None and verdicts[-1]) and limit.concurrency:
+            lease.limit, lease.until = limit.name, time.monotonic() + (attempt.options.timeout or math.inf)
+        return admitted
+
+    def _send_on(self, waiting: deque[Hint], *, singly: bool) -> None:
+        if waiting:
+            # Marked afresh, or the reconciler would take them for lost at the back of the queue.
+            hints = self._database.transact(
+                partial(lanes.mark_hinted, hints=waiting, resent=False), patience=FOR_EVER
+            )
+            waiting.clear()
+            for message in [[hint] for hint in hints] if singly else [hints]:
+                self._database.send_hints(message)
+
+    def _claim(self, hint: Hint) -> Claim | None:
         token = jobs.new_token()
         rows = self._database.transact(
             lambda tx: jobs.claim(tx, hint, token, self._settings.lease_seconds), patience=FOR_EVER
@@ -96,7 +156,7 @@ class Runner:
         definition = definitions.cached(loaded.workflow) or self._database.read(
             lambda tx: definitions.of(tx, loaded.workflow), patience=FOR_EVER
         )
-        return job, Snapshot(loaded.workflow, loaded.revision, definition, loaded.state), lateness
+        return Claim(job, Snapshot(loaded.workflow, loaded.revision, definition, loaded.state), lateness)
 
     def _prepare(self, job: Job, snapshot: Snapshot, report: Report) -> Attempt | None:
         """The attempt to make, or None after handing back a job that must not run here and now."""
@@ -180,7 +240,7 @@ class Runner:
         if job := self._database.transact(wake, patience=FOR_EVER):
             report.ran.append((job.workflow_id, job.label))
 
-    def _claim_more_urgent(self, job: Job) -> tuple[Job, Snapshot, float] | None:
+    def _claim_more_urgent(self, job: Job) -> Claim | None:
         """The broker cannot put our hints ahead of others, so a late worker asks the database."""
         higher = range(RANKS[Priority.URGENT], job.priority, -1)
         recently = time.monotonic() - self._probed_at < _PRIORITY_PROBE_SECONDS
@@ -206,9 +266,9 @@ class Runner:
         passed = replace(job, passes=job.passes + 1)
         self.commit(job, snapshot, lambda turn: calls.hand_back(turn, passed, delay=delay, reason=reason))
 
-    def _burst(self, job: Job) -> Burst:
+    def _burst(self) -> Burst:
         until = time.monotonic() + self._settings.burst_seconds
-        return Burst(until, job.queue, self._quick_handlers, self.host.stopping, job.token)
+        return Burst(until, self._quick_handlers, self.host.stopping)
 
     def note_duration(self, ref: HandlerRef, seconds: float) -> None:
         if seconds < self._settings.burst_seconds:

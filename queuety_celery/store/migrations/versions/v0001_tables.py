@@ -141,4 +141,19 @@ def upgrade(prefix: str) -> None:
         Column("workflow_id", BigInteger),
         by_workflow=["workflow_id"],
     )
+    table(
+        "limits",
+        _key("name", Word(32)),
+        Column("concurrency", BigInteger),
+        Column("rate", BigInteger),
+        *(_column(name, BigInteger) for name in ("span", "starts", "arrivals", "idle_at")),
+        by_idle=["idle_at"],
+    )
+    table(
+        "tickets",
+        _key("kind", Word(8)),
+        _key("name", Word(32)),
+        _key("number"),
+        *(_column(name, BigInteger) for name in ("at", "workflow_id", "slot", "visit")),
+    )
     table("reconciler", _key("id", Integer), _column("passed_at", BigInteger), _column("by_beat", Boolean))

@@ -1,0 +1,44 @@
+"""The tasks `queuety.dispatch` and `queuety.signal`, for callers that have only Celery."""
+
+import logging
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from celery import Celery
+
+from ..errors import DatabaseUnavailable
+from .binding import TASK_OPTIONS
+
+T = TypeVar("T")
+log = logging.getLogger("queuety_celery")
+
+# Until one of these has run, the broker's message is the only record of the request.
+_OPTIONS = TASK_OPTIONS | {
+    "bind": True,
+    "acks_late": True,
+    "reject_on_worker_lost": True,
+    "ignore_result": None,
+}
+
+
+def add_entry_tasks(app: Celery, dispatch: Callable[..., int], signal: Callable[..., None]) -> None:
+    def dispatch_task(task: Any, name: str, payload: Any = None, idempotency_key: str | None = None) -> int:
+        return _outlast(lambda: dispatch(name, payload, idempotency_key=idempotency_key or task.request.id))
+
+    def signal_task(
+        task: Any, workflow_id: int | str, name: str, data: Any = None, idempotency_key: str | None = None
+    ) -> None:
+        _outlast(lambda: signal(workflow_id, name, data, idempotency_key=idempotency_key or task.request.id))
+
+    app.task(name="queuety.dispatch", **_OPTIONS)(dispatch_task)
+    app.task(name="queuety.signal", **_OPTIONS)(signal_task)
+
+
+def _outlast(call: Callable[[], T]) -> T:
+    while True:
+        try:
+            return call()
+        except DatabaseUnavailable as error:
+            log.warning("%s Trying again.", error)
+            time.sleep(1)
