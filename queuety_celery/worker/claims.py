@@ -1,0 +1,56 @@
+"""Taking a lease on a job: the hinted one, or one that is more urgent."""
+
+import time
+from typing import NamedTuple
+
+from ..definition.options import RANKS, Priority
+from ..engine.core import Engine
+from ..engine.turn import Snapshot
+from ..store import jobs, lanes
+from ..store.database import FOR_EVER
+from ..store.jobs import Job
+from ..store.transaction import Hint
+
+_MAX_PASSES_FOR_PRIORITY = 3  # After giving way this often a job runs, so low priority cannot starve.
+_PRIORITY_PROBE_SECONDS = 0.05
+
+
+class Claim(NamedTuple):
+    job: Job
+    snapshot: Snapshot
+    lateness: float
+
+
+class Claims:
+    def __init__(self, engine: Engine) -> None:
+        self._database = engine.database
+        self._definitions = engine.definitions
+        self._lease_seconds = engine.settings.lease_seconds
+        self._probed_at = 0.0
+
+    def hinted(self, hint: Hint) -> Claim | None:
+        """None if the job is gone, taken or not yet due."""
+        token = jobs.new_token()
+        rows = self._database.transact(
+            lambda tx: jobs.claim(tx, hint, token, self._lease_seconds), patience=FOR_EVER
+        ).rows
+        if not rows:
+            return None
+        job, lateness, loaded = jobs.claimed(hint, token, rows[0])
+        definition = self._definitions.cached(loaded.workflow) or self._database.read(
+            lambda tx: self._definitions.of(tx, loaded.workflow), patience=FOR_EVER
+        )
+        return Claim(job, Snapshot(loaded.workflow, loaded.revision, definition, loaded.state), lateness)
+
+    def more_urgent_than(self, job: Job) -> Claim | None:
+        """The broker cannot put our hints ahead of others, so a late worker asks the database."""
+        higher = range(RANKS[Priority.URGENT], job.priority, -1)
+        recently = time.monotonic() - self._probed_at < _PRIORITY_PROBE_SECONDS
+        if recently or not higher or job.passes >= _MAX_PASSES_FOR_PRIORITY:
+            return None
+        if hint := self._database.read(
+            lambda tx: lanes.most_urgent(tx, job.queue, higher), patience=FOR_EVER
+        ):
+            return self.hinted(hint)
+        self._probed_at = time.monotonic()
+        return None

@@ -1,0 +1,55 @@
+"""Committing what a worker does to a job, fenced by its lease."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+
+from ..engine import calls
+from ..engine.core import Engine
+from ..engine.turn import Snapshot, Turn
+from ..errors import WorkflowNotFound
+from ..store.database import FOR_EVER
+from ..store.faults import Conflict
+from ..store.jobs import Job, Reason
+from ..store.transaction import Transaction
+from .burst import Burst
+
+log = logging.getLogger("queuety_celery")
+
+
+def commit(
+    engine: Engine,
+    job: Job,
+    snapshot: Snapshot | None,
+    change: Callable[[Turn], None],
+    burst: Burst | None = None,
+) -> Turn | None:
+    """Commit a fenced change, however long the database is away. None means the lease was lost."""
+    unused = [snapshot] if snapshot else []
+    locked = False
+
+    def boundary(tx: Transaction) -> Turn:
+        nonlocal locked
+        locked = not unused
+        turn = Turn.lock(engine, tx, job.workflow_id) if locked else Turn.resume(engine, tx, unused.pop())
+        turn.taker = burst
+        change(turn)
+        return turn.close()
+
+    while True:
+        try:
+            return engine.database.transact(boundary, patience=FOR_EVER)
+        except (Conflict, WorkflowNotFound):
+            if locked:  # Otherwise the snapshot may merely have been stale.
+                log.warning(
+                    "Workflow %d, %r: the lease was lost; nothing was committed", job.workflow_id, job.label
+                )
+                return None
+
+
+def pass_on(
+    engine: Engine, job: Job, snapshot: Snapshot, delay: float = 0, reason: Reason | None = None
+) -> None:
+    """Hand a claimed job back unstarted, and count that it was."""
+    passed = replace(job, passes=job.passes + 1)
+    commit(engine, job, snapshot, lambda turn: calls.hand_back(turn, passed, delay=delay, reason=reason))

@@ -1,0 +1,126 @@
+"""One job's path from its claim to its attempt. Any check on the way may hand the job back."""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from ..definition.options import RANKS
+from ..engine import calls, gates
+from ..engine.turn import Snapshot, Turn
+from ..errors import Failure, StepError, WorkerLost
+from ..store import jobs
+from ..store.database import FOR_EVER
+from ..store.transaction import Transaction
+from .attempt import Attempt
+from .burst import Burst
+from .commits import pass_on
+from .leases import Lease
+
+if TYPE_CHECKING:
+    from .runner import Runner
+
+log = logging.getLogger("queuety_celery")
+
+
+class Execution:
+    def __init__(self, runner: Runner, lease: Lease, snapshot: Snapshot) -> None:
+        self._runner = runner
+        self._engine = runner.engine
+        self._lease = lease
+        self._job = lease.job
+        self._snapshot = snapshot
+        self._ref = calls.handler_of(snapshot.definition, lease.job)
+        self._attempt: Attempt | None = None
+        self.ran = False
+
+    def run(self, burst: Burst | None, *, hinted: bool) -> Turn | None:
+        """Returns the committed turn, which may hold the next job of a burst."""
+        if not (attempt := self._prepare()):
+            return None
+        if hinted and not self._move_window():
+            return None
+        if (arguments := self._arguments()) is None:
+            return None
+        if attempt.options.limited and not self._admit(attempt, arguments):
+            return None
+        self.ran = True
+        return attempt.run(arguments, None if self._lease.limit else burst)
+
+    @property
+    def failure(self) -> Failure | None:
+        return self._attempt and self._attempt.failure
+
+    def _prepare(self) -> Attempt | None:
+        """The attempt to make, or None after handing back a job that must not run here and now."""
+        engine, job, snapshot = self._engine, self._job, self._snapshot
+        options = engine.options(self._ref, snapshot.definition)
+        if not calls.may_start(snapshot, job, self._now):
+            self._runner.commit(job, None, lambda turn: calls.withhold(turn, job))
+        elif not (handler := engine.find_handler(self._ref)):
+            self._leave_for_another_worker()
+        elif (options.queue or "") != job.queue:  # Its sender did not know the decorator's options.
+            pass_on(
+                engine, replace(job, queue=options.queue or "", priority=RANKS[options.priority]), snapshot
+            )
+        elif job.attempts > options.attempts:
+            spent = replace(job, attempts=job.attempts - 1)
+            self._attempt = Attempt(self._runner, spent, snapshot, handler, options)
+            self._attempt.fail(
+                WorkerLost("The last attempt's worker died or froze. Check its log, and its memory.")
+            )
+        else:
+            self._attempt = Attempt(self._runner, job, snapshot, handler, options)
+            return self._attempt
+        return None
+
+    def _now(self) -> int:
+        return self._engine.database.read(lambda tx: tx.now, patience=FOR_EVER)
+
+    def _leave_for_another_worker(self) -> None:
+        job = self._job
+        log.warning(
+            "Workflow %d, %r: this worker does not know the handler %r, and leaves the job "
+            "for one that does. Is its module in Celery's `imports`?",
+            *(job.workflow_id, job.label, self._ref.name),
+        )
+        delay = min(0.05 * 2 ** min(job.passes, 16), 2 * self._engine.settings.reconcile_seconds)
+        pass_on(self._engine, job, self._snapshot, delay, "handler")
+
+    def _move_window(self) -> bool:
+        """Claiming an item of a fan-out makes the next ones due."""
+        job = self._job
+        if not calls.in_window(self._snapshot.definition, job):
+            return True
+        quick = self._runner.is_quick(self._ref)
+        return self._runner.commit(job, None, lambda turn: calls.claimed(turn, job, quick)) is not None
+
+    def _arguments(self) -> list[str] | None:
+        job, snapshot = self._job, self._snapshot
+        if job.role is jobs.Role.STEP and snapshot.state_text:
+            return [snapshot.state_text]
+
+        def read(tx: Transaction) -> list[str] | None:
+            arguments = calls.arguments(snapshot, job, tx)
+            # If the job is still ours afterwards, what was read belongs to its step and to no later one.
+            return arguments if jobs.holder_status(tx, job) else None
+
+        return self._engine.database.read(read, patience=FOR_EVER)
+
+    def _admit(self, attempt: Attempt, arguments: list[str]) -> bool:
+        """Pass the handler's rate and concurrency limits, or leave the job in their line."""
+        job, lease, options = self._job, self._lease, attempt.options
+        try:
+            limit = gates.limit_of(attempt.handler.name, options, arguments)
+        except StepError as error:
+            self.ran = True
+            attempt.fail(error)
+            return False
+        verdicts: list[bool] = []
+        turn = self._runner.commit(job, None, lambda turn: verdicts.append(gates.admit(turn, job, limit)))
+        if (admitted := turn is not None and verdicts[-1]) and limit.concurrency:
+            lease.limit, lease.until = limit.name, time.monotonic() + (options.timeout or math.inf)
+        return admitted
