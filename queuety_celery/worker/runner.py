@@ -73,6 +73,10 @@ class Runner:
     def is_quick(self, ref: HandlerRef) -> bool:
         return ref.name in self._quick_handlers
 
+    def decline(self, hints: Sequence[Hint]) -> None:
+        """Leave the hinted jobs to another worker."""
+        self._send_on(deque(hints), singly=False)
+
     def _take_up(self, claim: Claim, waiting: deque[Hint], burst: Burst | None, report: Report) -> None:
         if burst:
             if urgent := self._claims.more_urgent_than(claim.job):
