@@ -39,12 +39,6 @@ class Draft(StreamingStep):
 
 
 def show_draft(queuety, workflow_id, revision):
-    # Between a rejection and the next draft, a reader would be given the last one.
-    status_when(
-        queuety,
-        workflow_id,
-        lambda s: s.current_step_name == "draft" or s.state.get("revision") == revision,
-    )
     print(f"Draft {revision}: ", end="")
     for chunk in queuety.stream(workflow_id, "draft"):
         print(chunk.text, end="", flush=True)
