@@ -2,14 +2,23 @@
 
 PYTHON ?= python3
 BIN := .venv/bin
+OLDEST := .venv/oldest
 
-.PHONY: demo test lint bench bench-scale servers postgresql
+.PHONY: demo test test-all test-rabbitmq test-oldest lint bench bench-scale servers postgresql rabbitmq
 
 demo: .venv/.installed
 	$(BIN)/python examples/demo/run.py
 
 test: lint servers
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+test-all: test test-rabbitmq test-oldest
+
+test-rabbitmq: .venv/.installed-dev servers rabbitmq
+	$(BIN)/pytest -m rabbitmq
+
+test-oldest: $(OLDEST)/.installed servers rabbitmq
+	$(OLDEST)/bin/pytest -m '' tests/workers/test_pools.py tests/workers/test_host_app.py tests/workers/test_sharing.py
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check
@@ -35,6 +44,13 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
 	@touch $@ .venv/.installed
 
+# Every dependency at the lower bound that pyproject.toml gives it.
+$(OLDEST)/.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m venv --clear $(OLDEST)
+	sed -n '/^dependencies = /,/^]/s/^ *"\(.*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml > $(OLDEST)/pins.txt
+	$(OLDEST)/bin/python -m pip install --quiet --editable . --requirement $(OLDEST)/pins.txt gevent pytest pytest-timeout
+	@touch $@
+
 # $(call require,name,programs that will do,apt package,Homebrew formula)
 define require
 	@for program in $(2); do PATH="$$PATH:/usr/sbin" command -v "$$program" >/dev/null && exit 0; done; \
@@ -54,6 +70,9 @@ endef
 servers:
 	$(call require,MariaDB,$(QUEUETY_TEST_MYSQLD) mariadbd mysqld,mariadb-server-core mariadb-client-core,mariadb)
 	$(call require,Redis,redis-server,redis-server,redis)
+
+rabbitmq:
+	$(call require,RabbitMQ,rabbitmq-server,rabbitmq-server,rabbitmq)
 
 postgresql:
 	$(call require,PostgreSQL,initdb /usr/lib/postgresql/*/bin/initdb,postgresql,postgresql@17)

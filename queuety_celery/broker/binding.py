@@ -3,9 +3,11 @@
 import logging
 import threading
 from collections.abc import Callable
+from datetime import timedelta
+from functools import cached_property
 from typing import Any
 
-from celery import Celery, bootsteps
+from celery import Celery, bootsteps, schedules
 
 from ..errors import QueuetyError
 from ..settings import Settings
@@ -35,9 +37,28 @@ class AttemptFailed(QueuetyError):
     """Makes a failed attempt show as a failed task. The failure itself is already committed."""
 
 
+class _ReconcilePeriod(schedules.schedule):  # type: ignore[misc]
+    """An interval that is read from the settings only when beat asks for it."""
+
+    def __init__(self, settings: Callable[[], Settings]) -> None:
+        schedules.BaseSchedule.__init__(self)
+        self._settings = settings
+
+    @cached_property
+    def run_every(self) -> timedelta:
+        return timedelta(seconds=self._settings().reconcile_seconds)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return schedules.schedule, (self.run_every,)
+
+
 def bind(app: Celery, runtime: Callable[[], Runtime], settings: Callable[[], Settings]) -> None:
     def run(*hints: list[int]) -> str:
-        report = runtime().runner.run([Hint(hint[0], hint[1], hint[2]) for hint in hints])
+        runner, hinted = runtime().runner, [Hint(hint[0], hint[1], hint[2]) for hint in hints]
+        if runner.host.stopping():  # A pool may still start what it had prefetched.
+            runner.decline(hinted)
+            return "left for another worker"
+        report = runner.run(hinted)
         if failure := report.failure:
             raise AttemptFailed(f"{failure}\n\n{failure.traceback or ''}".rstrip())
         return ", ".join(f"{label} #{workflow_id}" for workflow_id, label in report.ran) or "nothing to do"
@@ -49,12 +70,12 @@ def bind(app: Celery, runtime: Callable[[], Runtime], settings: Callable[[], Set
         return "made a pass" if runtime().reconciler.tick(by_beat=True) else "no pass was due"
 
     def schedule(**_: Any) -> None:
-        entry = {
+        # In place, as add_periodic_task does: Django's CELERY_BEAT_SCHEDULE would hide an assignment.
+        app.conf.beat_schedule[RECONCILE] = {
             "task": RECONCILE,
-            "schedule": settings().reconcile_seconds,
+            "schedule": _ReconcilePeriod(settings),
             "options": {"ignore_result": True},
         }
-        app.conf.beat_schedule = {**app.conf.beat_schedule, RECONCILE: entry}
 
     for name, function in {RUN: run, MARKER: marker, RECONCILE: reconcile}.items():
         app.task(name=name, **TASK_OPTIONS)(function)

@@ -55,8 +55,9 @@ def ensure(connection: Connection, prefix: str) -> None:
 
 def migrate(connection: Connection, prefix: str) -> None:
     # Alembic takes a tenth of a second to import, and most processes never need it.
-    from alembic import command, util
-    from alembic.config import Config
+    with _only_warnings("alembic.runtime.plugins"):
+        from alembic import command, util
+        from alembic.config import Config
 
     config = Config(attributes={"connection": connection, "prefix": prefix})
     config.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
@@ -68,6 +69,19 @@ def migrate(connection: Connection, prefix: str) -> None:
             except util.CommandError as error:
                 raise ConfigurationError(f"The {prefix} tables cannot be migrated: {error}") from error
         connection.commit()
+
+
+@contextmanager
+def _only_warnings(logger_name: str) -> Iterator[None]:
+    def is_warning(record: logging.LogRecord) -> bool:
+        return record.levelno >= logging.WARNING
+
+    logger = logging.getLogger(logger_name)
+    logger.addFilter(is_warning)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_warning)
 
 
 @contextmanager
