@@ -55,6 +55,9 @@ def _signal_inside(engine: Engine, message: Message, connection: object) -> None
         known = engine.database.read(load)
     except WorkflowNotFound:  # The same transaction may have dispatched it.
         known = None
+    # The caller's snapshot may be too old to show the first signal, which may have completed the workflow.
+    if engine.database.read(partial(_sent_before, message=message)):
+        return
 
     def send(tx: Transaction) -> None:
         if not _sent_before(tx, message):

@@ -1,6 +1,6 @@
 """Writing inside a caller's own transaction, which we never commit, roll back or retry."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -10,7 +10,8 @@ from sqlalchemy import Connection, exc
 from ..errors import InvalidArgument
 from ..processes import PerProcess
 from .database import Database
-from .sql import Sql
+from .faults import mysql_code
+from .sql import Dialect, Sql
 from .transaction import Row, Transaction
 from .visibility import Watcher
 
@@ -22,6 +23,7 @@ _BEGIN = Sql("BEGIN")
 _SAVEPOINT = Sql("SAVEPOINT queuety_call")
 _UNDO = Sql("ROLLBACK TO SAVEPOINT queuety_call")
 _RELEASE = Sql("RELEASE SAVEPOINT queuety_call")
+_NO_SUCH_SAVEPOINT = 1305
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,17 @@ class _Lent(NamedTuple):
     vendor: str
     errors: AbstractContextManager[Any]  # Turns the driver's errors into those that the caller expects.
     autocommits: bool | None  # None: ask the database.
+
+
+class _HexDialect(Dialect):
+    """Writes bytes as literals, because aiomysql cannot bind them beside a recent PyMySQL."""
+
+    def bind(self, sql: Sql, parameters: dict[str, Any]) -> tuple[str, Mapping[str, Any]]:
+        text, bound = super().bind(sql, parameters)
+        for name, value in bound.items():
+            if isinstance(value, bytes):
+                text = text.replace(f"%({name})s", f"X'{value.hex()}'")
+        return text, {name: value for name, value in bound.items() if not isinstance(value, bytes)}
 
 
 class Borrower:
@@ -59,7 +72,10 @@ class Borrower:
 
         def joined(lent: _Lent) -> tuple[Transaction, T]:
             tx = self._database.join(lent.driver_connection)
-            if tx.dialect.sqlite and not _in_transaction(lent):  # Or releasing the savepoint would commit.
+            if not tx.dialect.sqlite:
+                tx.dialect = _HexDialect(sqlite=False, prefix=self._database.settings.table_prefix)
+                tx.dialect.offset = self._database.dialect.offset
+            elif not _in_transaction(lent):  # Or releasing the savepoint would commit.
                 tx.run(_BEGIN)
             tx.count(_SAVEPOINT)
             try:
@@ -76,12 +92,18 @@ class Borrower:
         self._watcher.get().hint_when_visible(tx)
         return result
 
+    def close(self) -> None:
+        self._watcher.get().close()
+
     def _identify(self, lent: _Lent) -> Row:
         if (lent.vendor == "sqlite") != self._database.dialect.sqlite or lent.vendor not in _VENDORS:
             raise self._another_database()
-        autocommits, *identity = self._read_identity(self._database.join(lent.driver_connection))
+        tx = self._database.join(lent.driver_connection)
+        autocommits, *identity = self._read_identity(tx)
         if lent.vendor == "sqlite":
             autocommits = lent.driver_connection.isolation_level is None and not _in_transaction(lent)
+        elif autocommits:
+            autocommits = not _keeps_savepoints(tx)
         return autocommits if lent.autocommits is None else lent.autocommits, *identity
 
     def _read_identity(self, tx: Transaction) -> Row:
@@ -97,8 +119,24 @@ class Borrower:
 _VENDORS = ("mysql", "mariadb", "sqlite")
 
 
+def is_djangos(connection: object) -> bool:
+    return hasattr(connection, "wrap_database_errors")
+
+
 def _in_transaction(lent: _Lent) -> bool:
     return bool(getattr(lent.driver_connection, "driver_connection", lent.driver_connection).in_transaction)
+
+
+def _keeps_savepoints(tx: Transaction) -> bool:
+    """Whether a BEGIN has suspended autocommit. MySQL has no variable that says so."""
+    tx.count(_SAVEPOINT)
+    try:
+        tx.count(_RELEASE)
+    except Exception as error:
+        if mysql_code(error) != _NO_SUCH_SAVEPOINT:
+            raise
+        return False
+    return True
 
 
 def _with(connection: Any, use: Callable[[_Lent], T]) -> T:
@@ -115,7 +153,7 @@ def _lend(connection: Any) -> _Lent:
         raise InvalidArgument(
             "connection= is asynchronous. Use `await builder.adispatch(...)` or queuety.aio."
         )
-    if hasattr(connection, "wrap_database_errors"):  # Django
+    if is_djangos(connection):
         connection.ensure_connection()
         connection.validate_no_broken_transaction()
         errors = connection.wrap_database_errors

@@ -6,7 +6,7 @@ from ..definition.model import Definition
 from ..errors import ConfigurationError
 from .database import Database
 from .sql import Sql, pack, unpack
-from .transaction import Transaction
+from .transaction import Row, Transaction
 from .workflows import Workflow
 
 T = TypeVar("T")
@@ -37,7 +37,12 @@ class Definitions:
         if definition := self.cached(workflow):
             return definition
         bound = tx.run(_BOUND, id=workflow.id) if workflow.bound else None
-        if not (row := tx.row(_DOCUMENT, hash=workflow.definition)):
+
+        def document(reader: Transaction) -> Row | None:
+            return reader.row(_DOCUMENT, hash=workflow.definition)
+
+        # A caller's REPEATABLE READ snapshot may be older than the definition of its own workflow.
+        if not (row := document(tx) or self._database.read(document)):
             raise ConfigurationError(
                 f"The definition of workflow {workflow.id} is missing from the database. Restore the "
                 "definitions table, or restart the process that dispatched it and dispatch again."

@@ -5,6 +5,7 @@ a thread looks for the rows. If the process dies first, the reconciler sends the
 """
 
 import atexit
+import concurrent.futures.thread  # noqa: F401  The first hint needs it, and at exit it cannot be imported.
 import logging
 import os
 import threading
@@ -49,6 +50,13 @@ class Watcher:
             self._pause = 0.005
             self._changed.notify()
 
+    def close(self) -> None:
+        """Take a last look, and leave the rest to the reconciler."""
+        self._look()
+        with self._changed:
+            self._awaited.clear()
+            self._changed.notify()
+
     def _watch(self) -> None:
         while True:
             time.sleep(0.005)
@@ -67,6 +75,8 @@ class Watcher:
         with self._looking:
             with self._changed:
                 awaited = dict(self._awaited)
+            if not awaited:
+                return
             witnesses = {tx_id: each.workflow_id for tx_id, each in awaited.items()}
             try:
                 visible = self._database.read(lambda tx: history.committed_among(tx, witnesses))
