@@ -15,6 +15,7 @@ from ..store.transaction import Hint
 from ..worker import drain
 from ..worker.reconciler import Reconciler
 from ..worker.runner import Runner
+from . import tasks
 from .hints import HintSender
 from .host import CeleryHost
 
@@ -29,7 +30,7 @@ class Runtime:
         self.reconciler = Reconciler(self.engine, self._send_marker)
 
     def find_handler(self, ref: HandlerRef) -> Handler | None:
-        return registry.find(ref.name)
+        return registry.find(ref.name) or (tasks.find(self._app, ref) if self._app else None)
 
     def run_until_idle(self) -> int:
         outer, self._local.draining = self._draining, True

@@ -78,7 +78,7 @@ class WorkflowBuilder(BaseBuilder):
         """Run `handler(state, item)`, or a child workflow, for each item of `state[items_key]`."""
         part = _part(handler, options)
         name = self._name(name, part.short_name if isinstance(part, HandlerRef) else "for_each")
-        reduce = None if reducer is None else reference(reducer, options)
+        reduce = None if reducer is None else reference(reducer, options, shared=True)
         _check_options_apply(options, part, reduce)
         return self._add(
             steps.for_each(name, items_key, part, result_key, mode, quorum, reduce, concurrency, collect)
@@ -300,7 +300,7 @@ class WorkflowBuilder(BaseBuilder):
 
 
 def _part(given: object, options: Mapping[str, Any]) -> steps.Part:
-    return as_child(given) if isinstance(given, BaseBuilder) else reference(given, options)
+    return as_child(given) if isinstance(given, BaseBuilder) else reference(given, options, shared=True)
 
 
 def _check_options_apply(options: Mapping[str, Any], *parts: steps.Part | None) -> None:

@@ -18,6 +18,8 @@ from .. import codec
 from .options import ForEachMode, Options, WaitMode
 
 END: Final = "__end__"
+JUST_END: Final = {"_next_step": END}  # Returned in place of a result, so no `result_key` stores it.
+RESULT: Final = "result"  # Where the tasks of a canvas find the latest result, and leave theirs.
 ANSWERS = APPROVED, REJECTED, INPUT = "approved", "rejected", "input"
 
 
@@ -30,6 +32,8 @@ class HandlerRef(Description, frozen=True, tag_field="kind", tag="handler"):
 
     name: str
     options: Options = Options()
+    kwargs_from: tuple[tuple[str, str], ...] = ()  # Each parameter with the state key that fills it.
+    bound: str | None = None  # The arguments that a signature fixes.
 
     @property
     def short_name(self) -> str:
@@ -96,7 +100,10 @@ class FanOut(BaseStep, frozen=True, kw_only=True):
 
 
 class Parallel(FanOut, frozen=True):
+    """With `gather_key`, every branch runs to its end, and what each wrote under that key is listed there."""
+
     branches: tuple[HandlerRef | Definition, ...]
+    gather_key: str | None = None
 
     def part(self, index: int) -> HandlerRef | Definition:
         return self.branches[index]
@@ -152,7 +159,7 @@ class Delay(BaseStep, frozen=True):
 
 
 class Start(BaseStep, frozen=True, tag="start_workflows"):
-    items_key: str
+    items_key: str | None  # None starts one workflow, with no item.
     workflow: Definition
     result_key: str
     payload_key: str

@@ -41,8 +41,8 @@ class WaitMode(StrEnum):
 RANKS: dict[Priority | None, int] = {None: 1} | {priority: rank for rank, priority in enumerate(Priority)}
 
 
-class StepOptions(TypedDict, total=False):
-    """The keywords of `@step`, and of the builder calls that take a handler."""
+class DecoratorOptions(TypedDict, total=False):
+    """The keywords of `@step`."""
 
     max_attempts: int
     backoff: Duration | Sequence[Duration]
@@ -52,6 +52,12 @@ class StepOptions(TypedDict, total=False):
     rate_limit: str | float
     concurrency_limit: int
     limit_by: str
+
+
+class StepOptions(DecoratorOptions, total=False):
+    """The keywords of the builder calls that take a handler."""
+
+    kwargs_from: Mapping[str, str]
 
 
 class Options(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):

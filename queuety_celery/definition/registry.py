@@ -9,7 +9,7 @@ from typing import Any, TypeVar, Unpack, overload
 
 from ..errors import DefinitionError
 from . import checks
-from .options import Options, StepOptions, parse_options
+from .options import DecoratorOptions, Options, parse_options
 from .streaming import StreamingStep
 
 Target = TypeVar("Target", bound=Callable[..., Any])
@@ -22,6 +22,7 @@ class Handler:
     name: str
     target: Callable[..., Any]
     options: Options
+    retries_errors: bool = True  # If not, an exception is retried only where `max_attempts` is set.
 
     @property
     def streams(self) -> bool:
@@ -36,7 +37,7 @@ _by_target: dict[int, Handler] = {}
 def step(target: Target, /) -> Target: ...
 @overload
 def step(
-    *, name: str | None = None, aliases: Iterable[str] = (), **options: Unpack[StepOptions]
+    *, name: str | None = None, aliases: Iterable[str] = (), **options: Unpack[DecoratorOptions]
 ) -> Callable[[Target], Target]: ...
 def step(
     target: Any = None, /, *, name: str | None = None, aliases: Iterable[str] = (), **options: Any

@@ -51,7 +51,9 @@ class Job:
     subject: int | None = None  # The workflow that a wake job is about.
     attempts: int = 0
     passes: int = 0  # How often a worker has handed it back unstarted.
+    retries: int = 0  # How many of its attempts ended in a retry that the handler itself asked for.
     token: int | None = None
+    was_held: bool = False  # A limit has called it up, and keeps a place for it.
 
     @property
     def index(self) -> int | None:
@@ -79,7 +81,9 @@ class Live(NamedTuple):
 _JOB = "workflow_id = :workflow_id AND slot = :slot"
 _HELD = _JOB + " AND token = :token AND visit = :visit"
 _FREE = "token = NULL, lease_until = NULL, resends = 0, hinted_at = {now}"
-_COLUMNS = "j.position, j.role, j.label, j.queue, j.priority, j.subject, j.attempts, j.passes"
+_COLUMNS = (
+    "j.position, j.role, j.label, j.queue, j.priority, j.subject, j.attempts, j.passes, j.retries, j.reason"
+)
 
 _INSERT = Sql("""
     INSERT INTO {jobs} (workflow_id, slot, visit, position, role, subject, label, queue, priority,
@@ -89,7 +93,7 @@ _INSERT = Sql("""
 """)
 _SUCCEED = (
     "UPDATE {jobs} SET visit = :next_visit, position = :position, role = :role, label = :label, "
-    "priority = :priority, passes = 0, reason = NULL, progress = NULL, "
+    "priority = :priority, passes = 0, retries = 0, reason = NULL, progress = NULL, "
 )
 _SUCCEED_LEASED = Sql(_SUCCEED + "attempts = 1, lease_until = {now} + :lease WHERE " + _HELD)
 _SUCCEED_HINTED = Sql(
@@ -98,7 +102,7 @@ _SUCCEED_HINTED = Sql(
 _CLAIM = Sql(f"""
     UPDATE {{jobs}}
     SET phase = 'leased', token = :token, lease_until = {{now}} + :lease, attempts = attempts + 1,
-        reason = NULL
+        reason = CASE WHEN reason = 'limit' THEN reason END
     WHERE {_JOB} AND visit = :visit AND phase IN ('timed', 'hinted') AND due_at <= {{now}}
 """)
 _CLAIMED = f"""
@@ -111,7 +115,7 @@ _FINISH = Sql("DELETE FROM {jobs} WHERE " + _HELD)
 _RELEASE = Sql(f"""
     UPDATE {{jobs}}
     SET phase = :phase, due_at = COALESCE(:due_at, due_at), reason = :reason, attempts = :attempts,
-        passes = :passes, queue = :queue, priority = :priority, {_FREE}
+        passes = :passes, retries = :retries, queue = :queue, priority = :priority, {_FREE}
     WHERE {_HELD}
 """)
 _TRY_LOCK = Sql("SELECT 1 FROM {jobs} WHERE " + _JOB + " {skip_locked}")
@@ -129,9 +133,10 @@ _PARKED = Sql("""
 """)
 _UNPARK = Sql("UPDATE {jobs} SET phase = :phase, " + _FREE + " WHERE " + _JOB)
 _HAS_WAKE = Sql(f"SELECT 1 FROM {{jobs}} WHERE workflow_id = :workflow_id AND slot < {DEADLINE} LIMIT 1")
-_CALL_UP = Sql(
-    f"UPDATE {{jobs}} SET phase = :phase, due_at = :due_at, {_FREE} WHERE {_JOB} AND phase = 'held'"
-)
+_CALL_UP = Sql(f"""
+    UPDATE {{jobs}} SET phase = :phase, due_at = :due_at, {_FREE}
+    WHERE {_JOB} AND visit = :visit AND phase IN ('held', 'timed', 'hinted') AND reason = 'limit'
+""")
 _LIVE = Sql(f"""
     SELECT slot, role, phase, due_at, reason, progress FROM {{jobs}}
     WHERE workflow_id = :workflow_id AND slot >= {DEADLINE} ORDER BY slot LIMIT :limit
@@ -186,7 +191,7 @@ def claim(tx: Transaction, hint: Hint, token: int, lease: float) -> Statement:
 
 
 def claimed(hint: Hint, token: int, row: Row) -> Claimed:
-    lateness, record, revision, *state = row[8:]
+    lateness, record, revision, *state = row[10:]
     loaded = Loaded(decode(hint.workflow_id, record), revision, unpack(state[0]) if state else None)
     return Claimed(_job(hint, row, token), lateness / SECOND, loaded)
 
@@ -217,6 +222,7 @@ def release(
         reason=reason,
         attempts=job.attempts,
         passes=job.passes,
+        retries=job.retries,
         queue=job.queue.encode(),
         priority=job.priority,
     )
@@ -247,7 +253,7 @@ def delete(tx: Transaction, workflow_id: int, slot: int, *, spare_leased: bool =
 
 
 def call_up(tx: Transaction, job: Job, at: int) -> None:
-    """Make a held job due again."""
+    """Say when a job that waits for a limit is due."""
     delay = max(at - tx.now, 0) / SECOND
     tx.run(_CALL_UP, **_identity(job), phase="timed" if delay else "hinted", due_at=max(at, tx.now))
     tx.hints.append(job.hint(delay))
@@ -283,7 +289,7 @@ def _purpose(job: Job) -> dict[str, Any]:
 
 
 def _job(hint: Hint, row: Row, token: int | None) -> Job:
-    position, role, label, queue, priority, subject, attempts, passes = row[:8]
+    position, role, label, queue, priority, subject, attempts, passes, retries, reason = row[:10]
     return Job(
         *hint[:3],
         position,
@@ -294,5 +300,7 @@ def _job(hint: Hint, row: Row, token: int | None) -> Job:
         subject,
         attempts,
         passes,
+        retries,
         token,
+        reason == "limit",
     )

@@ -75,6 +75,7 @@ class Tables:
             Column("hinted_at", BigInteger),
             _column("resends", Integer, server_default="0"),
             _column("passes", Integer, server_default="0"),
+            _column("retries", Integer, server_default="0"),
             _column("attempts", Integer),
             Column("token", BigInteger),
             Column("lease_until", BigInteger),

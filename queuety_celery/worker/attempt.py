@@ -18,7 +18,6 @@ from ..engine.outcomes import Returned
 from ..engine.turn import Snapshot, Turn
 from ..errors import (
     Failure,
-    PermanentError,
     QueuetyError,
     RetryLater,
     StepError,
@@ -54,7 +53,7 @@ class Attempt:
         self.snapshot = snapshot
         self.handler = handler
         self.options = options
-        self.context = StepContext(self.engine, snapshot, job)
+        self.context = StepContext(self.engine, snapshot, job, handler, options)
         self.failure: Failure | None = None
         self.seconds = 0.0
         self._unchanged: Snapshot | None = snapshot  # The first commit uses it up, even if that fails.
@@ -95,16 +94,17 @@ class Attempt:
             self.context.transaction.discard()
 
     def fail(self, error: BaseException) -> Turn | None:
+        job, retry_in = self.job, None
+        if isinstance(error, handlers.OwnRetry):
+            job, retry_in, error = replace(job, retries=job.retries + 1), error.seconds, error.cause
+        elif self.context.will_retry(error):
+            retry_in = self.options.pause_after(job.attempts)
+        if retry_in and self.runner.skips_backoff:
+            retry_in = 0
         failure = self.failure = Failure.of(error)
-        final = (
-            isinstance(error, PermanentError | UnstorableValue) or self.job.attempts >= self.options.attempts
-        )
-        retry_in = (
-            None if final else 0 if self.runner.skips_backoff else self.options.pause_after(self.job.attempts)
-        )
         plan = "giving up" if retry_in is None else f"retrying in {retry_in:.3g} s"
         self._log(logging.WARNING, "failed with %.300r; %s", str(failure), plan)
-        return self._commit(lambda turn: calls.raised(turn, self.job, failure, self.seconds, retry_in))
+        return self._commit(lambda turn: calls.raised(turn, job, failure, self.seconds, retry_in))
 
     def _call(self, arguments: list[str]) -> Any:
         try:

@@ -10,9 +10,12 @@ from typing import Any
 from sqlalchemy import Connection
 
 from .. import codec
+from ..definition.model import Step
+from ..definition.options import DEFAULT_ATTEMPTS, Options
+from ..definition.registry import Handler
 from ..engine.core import Engine
 from ..engine.turn import Snapshot
-from ..errors import Failure, QueuetyError, StepError, UnstorableValue
+from ..errors import Failure, PermanentError, QueuetyError, StepError, UnstorableValue
 from ..store import jobs
 from ..store.database import FOR_EVER
 from ..store.faults import Conflict
@@ -40,7 +43,9 @@ def current_step() -> StepContext:
 class StepContext:
     """One attempt at one job."""
 
-    def __init__(self, engine: Engine, snapshot: Snapshot, job: Job) -> None:
+    def __init__(
+        self, engine: Engine, snapshot: Snapshot, job: Job, handler: Handler, options: Options
+    ) -> None:
         self.workflow_id: int = job.workflow_id
         self.attempt: int = job.attempts
         self.index: int | None = job.index
@@ -49,6 +54,8 @@ class StepContext:
         self.engine = engine
         self._snapshot = snapshot
         self.job = job
+        self._handler = handler
+        self._options = options
         self.reset: Callable[[], None] | None = None
         self._checked_at = 0.0
         self._cancelled = False
@@ -57,6 +64,24 @@ class StepContext:
     def name(self) -> str:
         """The step's name."""
         return self.job.label[len(self._snapshot.definition.name) + 1 :]
+
+    @property
+    def description(self) -> Step:
+        """The step, as its definition has it. A hook belongs to no step, and has none."""
+        return self._snapshot.definition.steps[self.job.position]
+
+    @property
+    def timeout(self) -> float | None:
+        return self._options.timeout
+
+    @property
+    def last_attempt(self) -> bool:
+        """Whether an exception now would be the end of the job."""
+        allowed = self._options.max_attempts or (DEFAULT_ATTEMPTS if self._handler.retries_errors else 1)
+        return self.attempt >= allowed
+
+    def will_retry(self, error: BaseException) -> bool:
+        return not (self.last_attempt or isinstance(error, PermanentError | UnstorableValue))
 
     @property
     def key(self) -> str:
@@ -89,7 +114,7 @@ class StepContext:
             self.transaction = StepTransaction(self.engine.database, self.job.token)
         return self.transaction.connection
 
-    def progress(self, **data: Any) -> None:
+    def progress(self, /, **data: Any) -> None:
         """Show `data` as `progress` in the workflow's status."""
         text = codec.dumps(codec.prepare(data, "progress"))
         if len(text) > MAX_PROGRESS_BYTES:

@@ -45,7 +45,7 @@ class Execution:
             return None
         if (arguments := self._arguments()) is None:
             return None
-        if attempt.options.limited and not self._admit(attempt, arguments):
+        if not self._admit(attempt, arguments):
             return None
         self.ran = True
         return attempt.run(arguments, None if self._lease.limit else burst)
@@ -59,14 +59,14 @@ class Execution:
         engine, job, snapshot = self._engine, self._job, self._snapshot
         options = engine.options(self._ref, snapshot.definition)
         if not calls.may_start(snapshot, job, self._now):
-            self._runner.commit(job, None, lambda turn: calls.withhold(turn, job))
+            self._runner.commit(job, None, lambda turn: gates.withhold(turn, job))
         elif not (handler := engine.find_handler(self._ref)):
             self._leave_for_another_worker()
         elif (options.queue or "") != job.queue:  # Its sender did not know the decorator's options.
             pass_on(
                 engine, replace(job, queue=options.queue or "", priority=RANKS[options.priority]), snapshot
             )
-        elif job.attempts > options.attempts:
+        elif job.attempts - job.retries > options.attempts:
             spent = replace(job, attempts=job.attempts - 1)
             self._attempt = Attempt(self._runner, spent, snapshot, handler, options)
             self._attempt.fail(
@@ -91,9 +91,9 @@ class Execution:
         pass_on(self._engine, job, self._snapshot, delay, "handler")
 
     def _move_window(self) -> bool:
-        """Claiming an item of a fan-out makes the next ones due."""
+        """The first claim of a fan-out's item makes the next ones due."""
         job = self._job
-        if not calls.in_window(self._snapshot.definition, job):
+        if job.was_held or not calls.in_window(self._snapshot.definition, job):
             return True
         quick = self._runner.is_quick(self._ref)
         return self._runner.commit(job, None, lambda turn: calls.claimed(turn, job, quick)) is not None
@@ -113,14 +113,21 @@ class Execution:
     def _admit(self, attempt: Attempt, arguments: list[str]) -> bool:
         """Pass the handler's rate and concurrency limits, or leave the job in their line."""
         job, lease, options = self._job, self._lease, attempt.options
+        if not options.limited:
+            if job.was_held:
+                self._engine.database.transact(lambda tx: gates.lift(tx, job), patience=FOR_EVER)
+            return True
         try:
             limit = gates.limit_of(attempt.handler.name, options, arguments)
         except StepError as error:
             self.ran = True
             attempt.fail(error)
             return False
-        verdicts: list[bool] = []
-        turn = self._runner.commit(job, None, lambda turn: verdicts.append(gates.admit(turn, job, limit)))
-        if (admitted := turn is not None and verdicts[-1]) and limit.concurrency:
+        admission = gates.Admission(job, limit)
+        if not (self._runner.commit(job, None, admission.ask) and admission.granted):
+            return False
+        if limit.concurrency:
             lease.limit, lease.until = limit.name, time.monotonic() + (options.timeout or math.inf)
-        return admitted
+        if admission.overdue:
+            self._engine.database.transact(admission.restamp, patience=FOR_EVER)
+        return True

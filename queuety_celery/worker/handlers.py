@@ -13,12 +13,21 @@ from . import event_loop, streaming
 from .event_loop import Overran as Overran
 
 
+class OwnRetry(Exception):
+    """A handler with a retry policy of its own failed with `cause`, and wants to run again."""
+
+    def __init__(self, cause: BaseException, seconds: float) -> None:
+        super().__init__(cause, seconds)
+        self.cause = cause
+        self.seconds = seconds
+
+
 def call(handler: Handler, arguments: Sequence[Any], timeout: float | None) -> Any:
     if timeout is None:
         value = _begin(handler, arguments)
         return event_loop.run(value, None) if inspect.isawaitable(value) else value
     deadline = time.monotonic() + timeout
-    with _alarm(timeout):
+    with alarm(timeout, Overran):
         value = _begin(handler, arguments)
     return event_loop.run(value, deadline - time.monotonic()) if inspect.isawaitable(value) else value
 
@@ -31,25 +40,30 @@ def _begin(handler: Handler, arguments: Sequence[Any]) -> Any:
 
 
 @contextmanager
-def _alarm(seconds: float) -> Iterator[None]:
-    """Only the main thread can be interrupted. Elsewhere the handler runs on, but cannot commit."""
+def alarm(seconds: float, error: type[BaseException]) -> Iterator[None]:
+    """Raise `error` into the block after `seconds`. Only the main thread can be interrupted."""
     if threading.current_thread() is not threading.main_thread() or not hasattr(signal, "setitimer"):
         yield
         return
 
+    def restore() -> None:
+        signal.signal(signal.SIGALRM, earlier_handler)
+        if earlier_delay:
+            left = max(earlier_delay - (time.monotonic() - began), 0.001)
+            signal.setitimer(signal.ITIMER_REAL, left, earlier_interval)
+
     def ring(*_: object) -> None:
-        raise Overran
+        restore()  # The block may catch the error and go on, and an outer alarm must still ring.
+        raise error
 
     began = time.monotonic()
+    earlier_delay, earlier_interval = signal.setitimer(signal.ITIMER_REAL, 0)
     earlier_handler = signal.signal(signal.SIGALRM, ring)
-    earlier_delay, earlier_interval = signal.setitimer(signal.ITIMER_REAL, seconds)
     try:
+        signal.setitimer(signal.ITIMER_REAL, seconds)
         yield
     finally:
         try:
             signal.setitimer(signal.ITIMER_REAL, 0)
         finally:
-            signal.signal(signal.SIGALRM, earlier_handler)
-            if earlier_delay:
-                left = max(earlier_delay - (time.monotonic() - began), 0.001)
-                signal.setitimer(signal.ITIMER_REAL, left, earlier_interval)
+            restore()

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ...codec import Json, prepare
-from ...definition.model import Call
+from ...definition.model import JUST_END, Call
 from ...store.jobs import Job, Role
 from ..outcomes import Done, Event, Fail, Outcome, Raised, Returned, Wait
 from ..turn import Turn
@@ -21,7 +21,7 @@ class CallKind(Kind[Call]):
         return Fail(event.failure) if isinstance(event, Raised) else None
 
     def accept(self, step: Call, job: Job, value: Any, limit: int) -> tuple[Json, str | None]:
-        if step.result_key is None:
+        if step.result_key is None or value is JUST_END:
             return accept_output(value)
         return {step.result_key: prepare(value, "output")}, next_step(value) if isinstance(
             value, dict
