@@ -44,6 +44,7 @@ class Runtime:
         return self._eager and self.run_until_idle() > 0
 
     def close(self) -> None:
+        self.engine.borrower.close()
         self.engine.database.close()
         if self._sender:
             self._sender.close()
