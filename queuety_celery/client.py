@@ -12,6 +12,7 @@ from .broker.binding import bind
 from .broker.entry_tasks import add_entry_tasks
 from .broker.runtime import Runtime
 from .builder import WorkflowBuilder
+from .builder.canvas import compile_canvas
 from .definition import checks
 from .definition.checks import Duration
 from .definition.model import APPROVED, INPUT, REJECTED, Definition
@@ -55,6 +56,10 @@ class Queuety:
     def workflow(self, name: str) -> WorkflowBuilder:
         """Begin a definition."""
         return WorkflowBuilder(lambda: self._engine, Definition(name=checks.name(name, "A workflow's name")))
+
+    def from_canvas(self, canvas: object, name: str | None = None) -> WorkflowBuilder:
+        """A Celery chain, group or chord as a builder. `state["result"]` ends as what `.get()` returns."""
+        return WorkflowBuilder(lambda: self._engine, compile_canvas(canvas, name, self.app))
 
     def register(self, builder: WorkflowBuilder) -> WorkflowBuilder:
         """Make a definition known by its name, to `dispatch` and to the task `queuety.dispatch`."""

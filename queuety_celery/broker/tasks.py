@@ -12,7 +12,7 @@ from ..definition.model import HandlerRef
 from ..definition.options import Options, parse_options
 from ..definition.registry import Handler
 from ..worker.context import current_step
-from . import tasks_values
+from . import tasks_canvas, tasks_values
 from .tasks_request import TaskRequest
 from .tasks_values import Bound
 
@@ -30,7 +30,10 @@ def find(app: Celery, ref: HandlerRef) -> Handler | None:
 def _adapt(task: Task, ref: HandlerRef) -> Handler:
     def handle(state: dict[str, Any], *given: Any) -> Any:
         context, bound = current_step(), Bound.parse(ref.bound)
-        args, kwargs = tasks_values.arguments(task, ref, bound, state, given)
+        if ref.calling == "by_name":
+            args, kwargs = tasks_values.arguments(task, ref, bound, state, given)
+        else:
+            args, kwargs = tasks_canvas.arguments(task, ref, bound, state, context)
         try:
             value = TaskRequest(task, ref, context, args, kwargs).run(bound.soft_time_limit)
         except Ignore:

@@ -12,7 +12,7 @@ from celery import Task
 
 from .. import codec
 from ..definition import checks
-from ..definition.model import JUST_END, Call, HandlerRef, Parallel, Repeat
+from ..definition.model import JUST_END, RESULT, Call, HandlerRef, Parallel, Repeat
 from ..engine import cleanup
 from ..errors import StepError
 from ..store.jobs import Role
@@ -82,6 +82,8 @@ def _need(state: dict[str, Any], key: str, parameter: str, ref: HandlerRef) -> A
 
 def output(ref: HandlerRef, context: StepContext, value: Any) -> Any:
     """Where only a dict can be merged, any other value goes under a name."""
+    if ref.calling == "chained":
+        return {RESULT: value}
     if value is None or isinstance(value, dict) or (role := context.job.role) in cleanup.ROLES:
         return value
     step = context.description
@@ -96,7 +98,7 @@ def ignored(ref: HandlerRef, context: StepContext) -> Any:
     """What stands for the result of a task that raised `Ignore`."""
     if (role := context.job.role) in cleanup.ROLES:
         return None
-    if isinstance(context.description, Parallel | Repeat):
+    if isinstance(context.description, Parallel | Repeat) or (ref.calling == "chained" and context.in_branch):
         raise StepError(
             f"{ref.name} raised Ignore, which acts as END, and a branch or a condition cannot end "
             "the workflow. Return a value instead."

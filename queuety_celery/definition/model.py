@@ -34,6 +34,7 @@ class HandlerRef(Description, frozen=True, tag_field="kind", tag="handler"):
     options: Options = Options()
     kwargs_from: tuple[tuple[str, str], ...] = ()  # Each parameter with the state key that fills it.
     bound: str | None = None  # The arguments that a signature fixes.
+    calling: Literal["by_name", "chained", "errback"] = "by_name"  # How a task gets its other arguments.
 
     @property
     def short_name(self) -> str:

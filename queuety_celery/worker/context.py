@@ -71,6 +71,11 @@ class StepContext:
         return self._snapshot.definition.steps[self.job.position]
 
     @property
+    def in_branch(self) -> bool:
+        """Whether the workflow is a part of another, which goes on when it ends."""
+        return self._snapshot.workflow.written is not None
+
+    @property
     def timeout(self) -> float | None:
         return self._options.timeout
 

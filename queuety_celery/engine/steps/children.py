@@ -64,7 +64,9 @@ def explain(tx: Transaction, workflow_id: int) -> Failure:
     ):
         return Failure("WorkflowCancelled", f"Workflow {workflow_id} was cancelled.")
     message = f"Workflow {workflow_id} failed in step {error.step!r} with {error!s:.2000}"
-    return Failure("WorkflowFailed", message, error.traceback, attempts=error.attempts)
+    return Failure(
+        "WorkflowFailed", message, error.traceback, attempts=error.attempts, cause=error.cause or error
+    )
 
 
 def describe_links(

@@ -56,6 +56,13 @@ class FanOutKind(Kind[F]):
         """Count a result's size, and say whether to keep it."""
         return True
 
+    def failure_text(self, failure: Failure) -> str:
+        return codec.dumps(str(failure))
+
+    def give_up(self, step: F, turn: Turn, tally: Tally, failure: Failure | None) -> Fail | None:
+        """Too few parts can still succeed. `failure` is that of the part that has just ended, if any."""
+        return Fail(_out_of_reach(Quorum.of(step.mode, step.quorum, tally.total), tally, failure))
+
     def check_size(self, step: F, turn: Turn, tally: Tally) -> None:
         return
 
@@ -127,7 +134,8 @@ class FanOutKind(Kind[F]):
     ) -> Outcome | None:
         tally, failure = _tally(turn), None
         if isinstance(result, Failure):
-            failure, text = msgspec.structs.replace(result, index=slot), codec.dumps(str(result))
+            failure = msgspec.structs.replace(result, index=slot)
+            text = self.failure_text(failure)
         else:
             turn.log(history.Event.ITEM_COMPLETED, {"index": slot, **(details or {})}, text := result)
         kept = text if self.keep(step, tally, not failure, text) else None
@@ -142,7 +150,7 @@ class FanOutKind(Kind[F]):
             quorum = Quorum.of(step.mode, step.quorum, tally.total)
             verdict = quorum.verdict(tally.succeeded, tally.failed - tally.held)
             if verdict is False:
-                return Fail(_out_of_reach(quorum, tally, failure))
+                return self.give_up(step, turn, tally, failure)
             self.check_size(step, turn, tally)
             if verdict is None:
                 self._release_held(step, turn, tally)

@@ -3,15 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
+import msgspec
+
 from ... import codec
 from ...codec import Json
 from ...definition.model import Definition, Parallel
-from ...errors import StepError
+from ...errors import Failure, StepError
 from ...store import parts
 from ...store.jobs import Job, Role
 from ...store.joins import Tally
 from ...store.transaction import Transaction
-from ..outcomes import Done, Outcome
+from ..outcomes import Done, Fail, Outcome
 from ..turn import Turn
 from .children import reserve
 from .fan_out import FanOutKind
@@ -32,7 +34,7 @@ class ParallelKind(FanOutKind[Parallel]):
                 turn.call(branch, Role.ITEM, slot)
 
     def top_up(self, step: Parallel, turn: Turn, tally: Tally) -> None:
-        # All at once: branches are few, and one on a busy queue must not hold up the others.
+        # All at once: a branch on a busy queue must not hold up the others.
         self.start(step, turn, range(tally.started, tally.total))
         tally.started = tally.total
 
@@ -40,10 +42,22 @@ class ParallelKind(FanOutKind[Parallel]):
         return Done(self.collected(step, turn.tx, turn.workflow.id, tally))
 
     def collected(self, step: Parallel, tx: Transaction, workflow_id: int, tally: Tally) -> dict[str, Json]:
-        merged: dict[str, Json] = {}
-        for result in parts.results(tx, workflow_id):
-            merged |= codec.loads(result.output) if result.succeeded else {}
+        outputs = [codec.loads(part.output) for part in parts.results(tx, workflow_id) if part.succeeded]
+        if step.gather_key:
+            return {step.gather_key: [output.get(step.gather_key) for output in outputs]}
+        merged = {key: value for output in outputs for key, value in output.items()}
         return {step.result_key: merged} if step.result_key else merged
+
+    def failure_text(self, failure: Failure) -> str:
+        return codec.dumps(msgspec.to_builtins(failure))
+
+    def give_up(self, step: Parallel, turn: Turn, tally: Tally, failure: Failure | None) -> Fail | None:
+        if not step.gather_key:
+            return super().give_up(step, turn, tally, failure)
+        if tally.under_way:
+            return None
+        first = next(part for part in parts.results(turn.tx, turn.workflow.id) if not part.succeeded)
+        return Fail(msgspec.convert(codec.loads(first.output), Failure))
 
     def accept(self, step: Parallel, job: Job, value: Any, limit: int) -> tuple[Json, str | None]:
         output, goto = accept_output(value)

@@ -13,7 +13,8 @@ _WIDEST_ID = 10**12
 
 class StartKind(Kind[Start]):
     def enter(self, step: Start, turn: Turn) -> Outcome:
-        own = [_payload(step, index, item) for index, item in enumerate(items_of(turn, step.items_key))]
+        items = [{}] if step.items_key is None else items_of(turn, step.items_key)
+        own = [_payload(step, index, item) for index, item in enumerate(items)]
         # Whatever could fail the step is checked first: a retry must not start the children again.
         turn.fitted(turn.state | {step.result_key: [_WIDEST_ID] * len(own)})
         check_payloads(turn, inherited := _inherited(step, turn), own)
