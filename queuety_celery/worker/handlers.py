@@ -46,14 +46,19 @@ def alarm(seconds: float, error: type[BaseException]) -> Iterator[None]:
         yield
         return
 
-    def restore() -> None:
+    armed = True
+
+    def disarm() -> None:
+        nonlocal armed
+        armed = False
+        signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, earlier_handler)
         if earlier_delay:
             left = max(earlier_delay - (time.monotonic() - began), 0.001)
             signal.setitimer(signal.ITIMER_REAL, left, earlier_interval)
 
     def ring(*_: object) -> None:
-        restore()  # The block may catch the error and go on, and an outer alarm must still ring.
+        disarm()  # The block may catch the error and go on, and an outer alarm must still ring.
         raise error
 
     began = time.monotonic()
@@ -63,7 +68,5 @@ def alarm(seconds: float, error: type[BaseException]) -> Iterator[None]:
         signal.setitimer(signal.ITIMER_REAL, seconds)
         yield
     finally:
-        try:
-            signal.setitimer(signal.ITIMER_REAL, 0)
-        finally:
-            restore()
+        if armed:
+            disarm()

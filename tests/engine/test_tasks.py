@@ -183,6 +183,14 @@ def test_an_exception_is_retried_only_if_an_option_says_so(flow, run, task, opti
     assert (error.type, error.attempts) == ("ValueError", attempts)
 
 
+def test_the_workflows_max_attempts_is_such_an_option(flow, run, task):
+    @task
+    def fail():
+        raise ValueError("no")
+
+    assert run(flow.max_attempts(2).then(fail, backoff=0)).error.attempts == 2
+
+
 @pytest.mark.parametrize(
     "when",
     [
@@ -396,8 +404,8 @@ def test_a_task_that_is_not_known_yet_is_waited_for(queuety, flow, run, advance,
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda flow, send: flow.then("queuety.dispatch"), "built-in"),
-        (lambda flow, send: flow.then("celery.starmap"), "built-in"),
+        (lambda flow, send: flow.then("queuety.dispatch"), "is built in"),
+        (lambda flow, send: flow.then("celery.starmap"), "is built in"),
         (lambda flow, send: flow.then(chain(send.s(), send.s())), "from_canvas"),
         (lambda flow, send: flow.then(send.s().set(countdown=3)), "'countdown'"),
         (lambda flow, send: flow.then(send.s(object())), "cannot be stored"),
