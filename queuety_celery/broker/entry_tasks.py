@@ -23,22 +23,30 @@ _OPTIONS = TASK_OPTIONS | {
 
 
 def add_entry_tasks(app: Celery, dispatch: Callable[..., int], signal: Callable[..., None]) -> None:
-    def dispatch_task(task: Any, name: str, payload: Any = None, idempotency_key: str | None = None) -> int:
-        return _outlast(lambda: dispatch(name, payload, idempotency_key=idempotency_key or task.request.id))
+    def dispatch_task(task: Any, name: Any, payload: Any = None, idempotency_key: str | None = None) -> int:
+        if isinstance(payload, str) and not isinstance(name, str):  # A chain puts the last result first.
+            name, payload = payload, name
+        return _outlast(
+            task, lambda: dispatch(name, payload, idempotency_key=idempotency_key or task.request.id)
+        )
 
     def signal_task(
         task: Any, workflow_id: int | str, name: str, data: Any = None, idempotency_key: str | None = None
     ) -> None:
-        _outlast(lambda: signal(workflow_id, name, data, idempotency_key=idempotency_key or task.request.id))
+        _outlast(
+            task, lambda: signal(workflow_id, name, data, idempotency_key=idempotency_key or task.request.id)
+        )
 
     app.task(name="queuety.dispatch", **_OPTIONS)(dispatch_task)
     app.task(name="queuety.signal", **_OPTIONS)(signal_task)
 
 
-def _outlast(call: Callable[[], T]) -> T:
+def _outlast(task: Any, call: Callable[[], T]) -> T:
     while True:
         try:
             return call()
         except DatabaseUnavailable as error:
+            if task.request.is_eager or task.request.called_directly:  # The caller is there to be told.
+                raise
             log.warning("%s Trying again.", error)
             time.sleep(1)
