@@ -4,6 +4,7 @@ A job that may not start is `held`: it has no worker, no hint and no timer. Whoe
 gate calls up the first few in line, and the reconciler does so if nobody else has.
 """
 
+import time
 from dataclasses import replace
 
 from .. import codec
@@ -11,8 +12,8 @@ from ..definition.options import Options
 from ..errors import StepError
 from ..store import jobs, limits
 from ..store.jobs import Job
-from ..store.limits import Counters, Kind, Limit
-from ..store.sql import micros
+from ..store.limits import Counters, Kind, Limit, Ticket
+from ..store.sql import SECOND, micros
 from ..store.transaction import Transaction
 from . import calls
 from .turn import Turn
@@ -21,57 +22,84 @@ _CALLED_AT_MOST = 16
 
 
 def limit_of(name: str, options: Options, arguments: list[str]) -> Limit:
-    """`limit_by` is looked for in the item, if there is one, and then in the state."""
-    value = None
-    if key := options.limit_by:
-        found = (codec.at_path(codec.loads(text), key) for text in reversed(arguments))
-        if (
-            value := next((each for each in found if each is not codec.MISSING), codec.MISSING)
-        ) is codec.MISSING:
-            raise StepError(f"The state has no {key!r} (limit_by). Put it in the payload.")
+    value = _value_of(options.limit_by, arguments) if options.limit_by else None
     rate, seconds = options.rate_limit or (None, 0)
-    # A handler starts a moment after it is admitted, and that moment varies. The slack absorbs it.
-    window = micros(seconds + min(seconds / 20, 0.1))
+    window = micros(seconds + _slack(seconds))
     return Limit(codec.digest([name, value])[:32], options.concurrency_limit, rate, window)
 
 
+def _value_of(key: str, arguments: list[str]) -> codec.Json:
+    """Looks in the item, if there is one, and then in the state."""
+    for text in reversed(arguments):
+        if (value := codec.at_path(codec.loads(text), key)) is not codec.MISSING:
+            return value
+    raise StepError(f"The state has no {key!r} (limit_by). Put it in the payload.")
+
+
+def _slack(seconds: float) -> float:
+    """A handler starts a moment after it is admitted, and that moment varies. This absorbs it."""
+    return min(seconds / 20, 0.1)
+
+
 class Gate:
+    """One limit, locked until the transaction ends."""
+
     def __init__(self, tx: Transaction, name: str, limit: Limit | None = None) -> None:
         self._tx = tx
         self._name = name
         stored, (self._starts, self._arrivals) = limits.lock(tx, name)
         self._limit = limit or stored
-        self._running = set()
+        self._changed = self._limit != stored
+        self._running: set[int] = set()
         for token, lease_until in limits.times(tx, Kind.RUNNING, name).items():
-            if lease_until > tx.now:
+            # After an outage a live worker's place has run out too. It stays until the job is taken from it.
+            if lease_until > tx.now or limits.still_leased(tx, name, token):
                 self._running.add(token)
             else:  # Its worker is dead.
                 limits.remove(tx, Kind.RUNNING, name, token)
-        self._called = {}
+        self._called: dict[tuple[int, int], Ticket] = {}
         for ticket in limits.tickets(tx, Kind.CALLED, name):
             if ticket.phase in ("timed", "hinted", "leased"):
-                self._called[ticket.workflow_id, ticket.slot] = ticket.number
+                self._called[ticket.workflow_id, ticket.slot] = ticket
             else:  # Cancelled or paused since.
                 limits.remove(tx, Kind.CALLED, name, ticket.number)
 
-    def admit(self, turn: Turn, job: Job) -> bool:
-        """Let a claimed job start, or hold it, with its attempt unspent."""
+    def has_called(self, job: Job) -> bool:
+        return (job.workflow_id, job.slot) in self._called
+
+    def has_admitted(self, job: Job, start_number: int) -> bool:
+        return job.token in self._running or limits.started(self._tx, self._name, start_number, job)
+
+    def admit(self, job: Job, lease: float) -> int | None:
+        """Let a claimed job start and return the start's number; or hold it, with its attempt unspent."""
         tx, name = self._tx, self._name
-        if (place := self._called.pop((job.workflow_id, job.slot), None)) is not None:
-            limits.remove(tx, Kind.CALLED, name, place)
+        place = self._uncall(job)
         ahead = 0 if place is not None else len(self._called)
         first_in_line = place is not None or not limits.times(tx, Kind.HELD, name, limit=1)
-        free_at = self._free_times(ahead + 1)
-        admitted = job.token in self._running  # Our own earlier try, whose COMMIT got no reply.
-        if not admitted and first_in_line and len(free_at) > ahead and free_at[ahead] <= tx.now:
-            self._start(job, turn.engine.settings.lease_seconds)
-            admitted = True
-        elif not admitted:
+        free_at = self._free_times(ahead + 1) if first_in_line else []
+        admitted = len(free_at) > ahead and free_at[ahead] <= tx.now
+        start_number = self._starts
+        if admitted:
+            self._start(job, lease)
+        else:
             self._arrivals += 1
             limits.add(tx, Kind.HELD, name, self._arrivals if place is None else place, job)
             jobs.release(tx, replace(job, attempts=job.attempts - 1), reason="limit", phase="held")
+        # Not for a job that only came back in vain: two with different limits would call each other for ever.
+        if self._changed and (admitted or place is None):
+            self.call_again()
         self.call_next()
-        return admitted
+        return start_number if admitted else None
+
+    def step_aside(self, job: Job) -> None:
+        self._uncall(job)
+        self.call_next()
+
+    def call_again(self) -> None:
+        """The times that the called jobs were given came from another limit. Have them ask now."""
+        for ticket in self._called.values():
+            if self._changed and ticket.phase != "leased":
+                jobs.call_up(self._tx, ticket.job, 0)
 
     def leave(self, token: int) -> None:
         self._running.discard(token)
@@ -85,7 +113,7 @@ class Gate:
             for ticket in line:
                 limits.remove(tx, Kind.HELD, name, ticket.number)
                 if ticket.phase == "held" and (ticket.workflow_id, ticket.slot) not in self._called:
-                    self._called[ticket.workflow_id, ticket.slot] = ticket.number
+                    self._called[ticket.workflow_id, ticket.slot] = ticket
                     limits.add(tx, Kind.CALLED, name, ticket.number, ticket.job)
                     jobs.call_up(tx, ticket.job, free_at.pop(0))
         limits.save(tx, self._limit, Counters(self._starts, self._arrivals))
@@ -97,6 +125,13 @@ class Gate:
             self.call_next()
         else:
             limits.forget(self._tx, self._name)
+
+    def _uncall(self, job: Job) -> int | None:
+        """The place in line of a job that was called up."""
+        if not (ticket := self._called.pop((job.workflow_id, job.slot), None)):
+            return None
+        limits.remove(self._tx, Kind.CALLED, self._name, ticket.number)
+        return ticket.number
 
     def _free_times(self, count: int) -> list[int]:
         """When each of the next starts may happen, for as many as is known."""
@@ -120,13 +155,62 @@ class Gate:
             self._starts += 1
 
 
-def admit(turn: Turn, job: Job, limit: Limit) -> bool:
-    if not calls.may_start(turn.snapshot, job, lambda: turn.tx.now):
-        calls.withhold(turn, job)
-        return False
-    gate = Gate(turn.tx, limit.name, limit)
-    jobs.fence(turn.tx, job)
-    return gate.admit(turn, job)
+class Admission:
+    """One claimed job's request to start. `ask` may be repeated after a fault."""
+
+    def __init__(self, job: Job, limit: Limit) -> None:
+        self._job = job
+        self._limit = limit
+        self._start_number: int | None = None
+        self._granted_at = 0.0
+
+    @property
+    def granted(self) -> bool:
+        return self._start_number is not None
+
+    def ask(self, turn: Turn) -> None:
+        tx, job, limit = turn.tx, self._job, self._limit
+        earlier, self._start_number = self._start_number, None
+        if not calls.may_start(turn.snapshot, job, lambda: tx.now):
+            return withhold(turn, job)
+        gate = Gate(tx, limit.name, limit)
+        jobs.fence(tx, job)
+        if earlier is not None and gate.has_admitted(job, earlier):  # That COMMIT got no reply.
+            self._start_number = earlier
+            return None
+        if job.was_held and not gate.has_called(job):  # `limit_by` has changed since.
+            lift(tx, job)
+        self._granted_at = time.monotonic()
+        self._start_number = gate.admit(job, turn.engine.settings.lease_seconds)
+        return None
+
+    @property
+    def overdue(self) -> bool:
+        """Whether the handler is about to start later than the window's slack allows for."""
+        return bool(self._limit.rate) and self._waited > _slack(self._limit.window / SECOND) / 2
+
+    def restamp(self, tx: Transaction) -> None:
+        """Count the start from later on, allowing for this commit to be as slow as the last."""
+        limits.renew(tx, Kind.START, self._limit.name, self._start_number, min(self._waited, 1))
+
+    @property
+    def _waited(self) -> float:
+        return time.monotonic() - self._granted_at
+
+
+def withhold(turn: Turn, job: Job) -> None:
+    """Give up a claim on a job that may not start, and with it any place that was kept for it."""
+    for name in limits.calling(turn.tx, job) if job.was_held else ():
+        Gate(turn.tx, name).step_aside(job)
+    calls.withhold(turn, job)
+
+
+def lift(tx: Transaction, job: Job) -> None:
+    """The limit that held this job is no longer in the code. Let the rest of its line go too."""
+    for name in limits.calling(tx, job):
+        gate = Gate(tx, name, Limit(name, None, None, 0))
+        gate.call_again()
+        gate.step_aside(job)
 
 
 def leave(tx: Transaction, name: str, token: int) -> None:

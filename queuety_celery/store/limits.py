@@ -4,7 +4,7 @@ Lock order: a workflow's row, then a limit's row, then jobs.
 """
 
 from enum import StrEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .jobs import Job, Role
 from .sql import Sql, micros
@@ -45,6 +45,7 @@ class Ticket(NamedTuple):
 
 
 _TICKET = "kind = :kind AND name = :name AND number = :number"
+_FOR_JOB = "workflow_id = :workflow_id AND slot = :slot AND visit = :visit"
 _ENSURE = Sql("{insert_new} INTO {limits} (name, span, starts, arrivals, idle_at) VALUES (:name, 0, 0, 0, 0)")
 _LOCK = Sql("SELECT concurrency, rate, span, starts, arrivals FROM {limits} WHERE name = :name {for_update}")
 _SAVE = Sql("""
@@ -68,6 +69,13 @@ _WITH_JOBS = Sql("""
     LEFT JOIN {jobs} j ON j.workflow_id = t.workflow_id AND j.slot = t.slot AND j.visit = t.visit
     WHERE t.kind = :kind AND t.name = :name ORDER BY t.number LIMIT :limit
 """)
+_CALLING = Sql("SELECT name FROM {tickets} WHERE kind = 'called' AND " + _FOR_JOB)
+_IS_FOR = Sql(f"SELECT 1 FROM {{tickets}} WHERE {_TICKET} AND {_FOR_JOB}")
+_STILL_LEASED = Sql(f"""
+    SELECT 1 FROM {{tickets}} t
+    JOIN {{jobs}} j ON j.workflow_id = t.workflow_id AND j.slot = t.slot AND j.token = t.number
+    WHERE {_TICKET}
+""")
 _HOLDING = Sql("SELECT name FROM {tickets} WHERE kind = 'held' GROUP BY kind, name")
 _IDLE = Sql("SELECT name FROM {limits} WHERE idle_at < {now} LIMIT :limit")
 _IS_IDLE = Sql("SELECT 1 FROM {limits} WHERE name = :name AND idle_at < {now}")
@@ -87,16 +95,28 @@ def save(tx: Transaction, limit: Limit, counters: Counters) -> None:
 
 
 def add(tx: Transaction, kind: Kind, name: str, number: int, job: Job, ahead: float = 0) -> None:
-    which = {"workflow_id": job.workflow_id, "slot": job.slot, "visit": job.visit}
-    tx.run(_ADD, kind=kind.value, name=name, number=number, ahead=micros(ahead), **which)
+    tx.run(_ADD, kind=kind.value, name=name, number=number, ahead=micros(ahead), **_which(job))
 
 
 def remove(tx: Transaction, kind: Kind, name: str, number: int) -> None:
     tx.run(_REMOVE, kind=kind.value, name=name, number=number)
 
 
-def renew(tx: Transaction, name: str, token: int | None, lease: float) -> None:
-    tx.run(_RENEW, kind=Kind.RUNNING.value, name=name, number=token, ahead=micros(lease))
+def renew(tx: Transaction, kind: Kind, name: str, number: int | None, ahead: float) -> None:
+    tx.run(_RENEW, kind=kind.value, name=name, number=number, ahead=micros(ahead))
+
+
+def still_leased(tx: Transaction, name: str, token: int) -> bool:
+    return bool(tx.rows(_STILL_LEASED, kind=Kind.RUNNING.value, name=name, number=token))
+
+
+def started(tx: Transaction, name: str, number: int, job: Job) -> bool:
+    return bool(tx.rows(_IS_FOR, kind=Kind.START.value, name=name, number=number, **_which(job)))
+
+
+def calling(tx: Transaction, job: Job) -> list[str]:
+    """The limits that have called this job up."""
+    return [row[0] for row in tx.rows(_CALLING, **_which(job))]
 
 
 def times(tx: Transaction, kind: Kind, name: str, first: int = 0, limit: int = 2**31) -> dict[int, int]:
@@ -124,3 +144,7 @@ def forget(tx: Transaction, name: str) -> None:
     tx.run(_FORGET, name=name)
     for kind in Kind:
         tx.run(_FORGET_TICKETS, kind=kind.value, name=name)
+
+
+def _which(job: Job) -> dict[str, Any]:
+    return {"workflow_id": job.workflow_id, "slot": job.slot, "visit": job.visit}

@@ -52,7 +52,7 @@ class Execution:
 
     @property
     def failure(self) -> Failure | None:
-        return self._attempt and self._attempt.failure
+        return self._attempt.failure if self._attempt else None
 
     def _prepare(self) -> Attempt | None:
         """The attempt to make, or None after handing back a job that must not run here and now."""

@@ -60,7 +60,7 @@ class LeaseKeeper:
     def _renew(self, lease: Lease) -> None:
         def renew(tx: Transaction) -> bool:
             if lease.limit and began < lease.until:
-                limits.renew(tx, lease.limit, lease.job.token, self._seconds)
+                limits.renew(tx, limits.Kind.RUNNING, lease.limit, lease.job.token, self._seconds)
             return jobs.renew(tx, lease.job, self._seconds)
 
         began = time.monotonic()

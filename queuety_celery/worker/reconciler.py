@@ -41,10 +41,10 @@ class Reconciler:
         for lane in found:
             if lane.phase == "timed":
                 self._hint_timers(lane, now + micros(HORIZON_PERIODS * self._period))
-        self.tend_limits()
         overdue = now - micros(self._grace)
         for queue in {lane.queue for lane in found if lane.phase == "hinted" and lane.first_due <= overdue}:
             self._send_marker(queue, now)
+        self.tend_limits()  # Last, because it may wait for a lock.
         return True
 
     @property

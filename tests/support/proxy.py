@@ -29,10 +29,10 @@ class DatabaseProxy:
         return f"mysql://root@{HOST}:{self.port}/{database}?ssl_disabled=true"
 
     def lose_next_commit(self):
-        self._faults.append("commit")
+        self._faults.append(("commit", b""))
 
-    def lose_next_commit_reply(self):
-        self._faults.append("reply")
+    def lose_next_commit_reply(self, containing=b""):
+        self._faults.append(("reply", containing))
 
     def __enter__(self):
         _in_thread(self._accept)
@@ -64,7 +64,7 @@ class DatabaseProxy:
 
     def _pass_requests(self, client, server):
         while request := client.recv(65536):
-            fault = self._meet_commit() if request.upper().endswith(b"COMMIT") else None
+            fault = self._meet_commit(request) if request.upper().endswith(b"COMMIT") else None
             if fault:
                 _hang_up(client)
             if fault != "commit":
@@ -76,14 +76,14 @@ class DatabaseProxy:
                 client.sendall(reply)
         _hang_up(client)
 
-    def _meet_commit(self):
+    def _meet_commit(self, request):
         time.sleep(self.commit_delay)
         with self._lock:
             self.commits += 1
-            if not self._faults:
+            if not self._faults or self._faults[0][1] not in request:
                 return None
             self.faults_fired += 1
-            return self._faults.pop(0)
+            return self._faults.pop(0)[0]
 
 
 def _in_thread(function, *arguments):
