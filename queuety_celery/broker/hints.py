@@ -26,8 +26,14 @@ _GROUP_FROM, _GROUP_SIZE = 24, 40
 _TRANSPORT_OPTIONS = {
     "max_retries": 0,
     **dict.fromkeys(("socket_timeout", "socket_connect_timeout"), _SOCKET_SECONDS),  # Redis
-    **dict.fromkeys(("read_timeout", "write_timeout"), _SOCKET_SECONDS),  # AMQP
 }
+
+
+class _NoResult:
+    """An AsyncResult talks to the app's result backend when it is dropped, with no time-out."""
+
+    def __init__(self, task_id: str) -> None:
+        self.id = task_id
 
 
 class HintSender:
@@ -85,6 +91,7 @@ class HintSender:
                 retry=False,
                 ignore_result=True,
                 add_to_parent=False,
+                result_cls=_NoResult,
                 **options,
             )
         except Exception as error:
@@ -100,6 +107,9 @@ class HintSender:
         connection = self._app.connection_for_write(
             connect_timeout=_SOCKET_SECONDS, heartbeat=0, transport_options=_TRANSPORT_OPTIONS
         )
+        if connection.transport.driver_name == "py-amqp":
+            # Its read_timeout and write_timeout are the kernel's, which gevent's sockets never meet.
+            connection.ensure_connection(max_retries=0).connection.sock.settimeout(_SOCKET_SECONDS)
         return self._app.amqp.Producer(connection, auto_declare=False)
 
 

@@ -111,6 +111,17 @@ def test_workflows_run_beside_the_apps_own_tasks(cluster):
     assert "setup plugin" not in worker.log
 
 
+def test_a_hint_never_touches_the_result_backend(cluster):
+    shop = write_app(cluster, "shop", None, THE_LINE)
+    with shop["app"], contextlib.closing(shop["queuety"]) as queuety, cluster.redis.client() as redis:
+        pending = shop["describe"].delay(1)  # From here on the backend has a subscription.
+
+        queuety.workflow("w").then(greet).dispatch()
+
+        assert "cmdstat_unsubscribe" not in redis.info("commandstats")
+        del pending  # It unsubscribes, so Redis must still be there.
+
+
 @pytest.mark.parametrize("finalized", [False, True])
 def test_a_configured_app_has_no_setting_read_until_it_is_needed(finalized):
     app = Celery(set_as_current=False, broker="memory://")

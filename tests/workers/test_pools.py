@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import socketserver
+import subprocess
+import sys
 import threading
 import time
 
@@ -12,13 +14,24 @@ from sqlalchemy import text
 
 from queuety_celery import StreamingStep, WorkflowFailed, current_step, step
 from tests.support import ledger
-from tests.support.cluster import QUICK_SETTINGS
 from tests.support.rabbitmq import RabbitMQServer
 from tests.support.servers import HOST
 from tests.support.waiting import wait_until
 
 every_pool = pytest.mark.parametrize("pool", ["prefork", "threads", "solo", "gevent"])
 on_rabbitmq = pytest.mark.rabbitmq
+
+DISPATCH_UNDER_GEVENT = """
+from gevent import monkey; monkey.patch_all()
+import time
+from queuety_celery import queuety
+
+for queue in ("first", "second"):  # A new queue is declared, which waits for the broker's answer.
+    started = time.monotonic()
+    queuety.workflow("w").then("count", queue=queue).dispatch()
+    print(time.monotonic() - started, flush=True)
+    input()
+"""
 
 client = {}
 
@@ -70,8 +83,9 @@ def pay(state):
 
 
 @step
-def outlast_the_lease(state):
-    time.sleep(1.4 * QUICK_SETTINGS["lease_seconds"])
+def linger(state):
+    ledger.record()
+    ledger.gate("renewed")
     return {"attempt": current_step().attempt}
 
 
@@ -152,7 +166,7 @@ def test_smoke(make_cluster, broker, pool, echo_port):
         .delay(0.1)
         .then(Narrate)
         .then(pay)
-        .then(outlast_the_lease)
+        .then(linger)
         .dispatch({"port": echo_port, "numbers": [1, 2, 3]})
     )
     wait_until(lambda: queuety.workflow_status(workflow_id).status != "running", "the wait")
@@ -160,6 +174,11 @@ def test_smoke(make_cluster, broker, pool, echo_port):
     queuety.signal(workflow_id, "go", {"by": "reviewer"})
 
     assert [chunk.text for chunk in queuety.stream(workflow_id)] == ["one", "two"]
+    ledger.wait_for("linger")
+    lease_ends = "SELECT MAX(lease_until) FROM queuety_jobs"
+    at_first = cluster.sql(lease_ends)
+    wait_until(lambda: cluster.sql(lease_ends) > at_first, "the lease to be renewed")
+    ledger.open_gate("renewed")
     assert queuety.result(workflow_id, timeout=30) == {
         "port": echo_port,
         "numbers": [1, 2, 3],
@@ -233,3 +252,18 @@ def test_dispatch_is_prompt_without_rabbitmq(make_cluster, rabbitmq, fault, repa
     print(f"The longest dispatch took {max(waits):.2f} s")
     assert max(waits) < 1
     assert cluster.results(workflow_ids) == [{"n": 1}] * len(workflow_ids)
+
+
+@on_rabbitmq
+def test_dispatch_under_gevent_is_prompt_with_a_frozen_rabbitmq(make_cluster, rabbitmq):
+    environment = make_cluster(celery={"broker_url": rabbitmq.url}).environment()
+    command, pipe = [sys.executable, "-c", DISPATCH_UNDER_GEVENT], subprocess.PIPE
+    with subprocess.Popen(command, env=environment, stdin=pipe, stdout=pipe, text=True) as caller:
+        caller.stdout.readline()
+        rabbitmq.freeze()
+        try:
+            seconds, _ = caller.communicate("\n\n", timeout=10)
+        finally:
+            rabbitmq.thaw()
+
+    assert float(seconds) < 1
