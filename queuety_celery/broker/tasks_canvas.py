@@ -3,7 +3,7 @@
 import builtins
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from celery import Task
 from celery.app.task import Context
@@ -44,10 +44,10 @@ def _exception(failure: Failure) -> BaseException:
         if cls.__name__ == failure.type
         and f"\n{cls.__module__}.{cls.__qualname__}" in (failure.traceback or "")
     )
-    cls: Any = next(loaded, getattr(builtins, failure.type, None))
+    cls = next(loaded, getattr(builtins, failure.type, None))
     if not (isinstance(cls, type) and issubclass(cls, Exception)) or issubclass(cls, ExceptionGroup):
         cls = type(failure.type, (Exception,), {})
-    error: Exception = cls.__new__(cls)  # type: ignore[call-overload]
+    error: Exception = cast(Any, cls).__new__(cls)
     error.args = (failure.message,)
     return error
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 from celery import Celery
-from celery.canvas import Signature, _chain, group, maybe_signature
+from celery.canvas import Signature, _chain, group, maybe_signature, maybe_unroll_group
 from celery.utils.functional import maybe_list
 from msgspec.structs import replace
 
@@ -31,17 +31,18 @@ _MOOT = {"serializer", "compression", "retry", "retry_policy", "ignore_result"}
 def compile_canvas(canvas: object, name: str | None, app: Celery | None) -> Definition:
     if app is None:
         raise DefinitionError("from_canvas runs Celery tasks, so it needs their app: use Queuety(app).")
-    compiler = _Compiler("canvas" if name is None else checks.name(name, "A workflow's name"), app)
-    definition = compiler.definition(compiler.steps(compiler.signature(canvas), {}))
+    compiler = _Compiler("canvas" if name is None else checks.name(name, "A workflow's name"), app, canvas)
+    definition = compiler.definition(compiler.steps(compiler.canvas, {}))
     if definition.depth > MAX_NESTING:
         raise _refusal(f"groups, callbacks and errbacks nested over {MAX_NESTING} deep", "Flatten them.")
     return definition
 
 
 class _Compiler:
-    def __init__(self, name: str, app: Celery) -> None:
+    def __init__(self, name: str, app: Celery, canvas: object) -> None:
         self.name = name
         self.app = app
+        self.canvas = self.signature(canvas)
 
     def signature(self, given: object) -> Signature:
         if not isinstance(given, dict) or "task" not in given:
@@ -86,28 +87,42 @@ class _Compiler:
 
     def _links(self, chain: Signature) -> Iterator[Signature]:
         """In a chain, Celery skips an empty group, and takes a group of one for its member."""
-        for link in self._inside(chain):
+        for link in (links := self._inside(chain)):
+            if link.subtask_type == "chord" and link is not links[-1] and isinstance(link.body, group):
+                link = link.clone()
+                link.body = maybe_unroll_group(link.body)
             if link.subtask_type != "group" or len(members := self._inside(link)) > 1:
                 yield link
             elif members:
                 yield _chain(members, app=self.app, **link.options)
 
     def _group(self, group: Signature, settings: Settings) -> list[Step]:
-        return [_gather(list(self._branches(group, settings)))]
+        """Two oddities of Celery's are kept, since a body may read its results by position.
 
-    def _branches(self, group: Signature, settings: Settings) -> Iterator[HandlerRef | Definition]:
+        The members of an inner group come in reverse, unless the outer group is the whole canvas. And a
+        whole canvas that lists nothing but one other group's results gives that list itself.
+        """
+        whole = group is self.canvas
+        branches: list[HandlerRef | Definition] = []
         for member in self._inside(group):
-            if member.subtask_type == "chain" and not self._inside(member):
-                continue
-            match steps := self.steps(member, settings):
-                case [Parallel(branches=branches, gather_key=str())] if member.subtask_type == "group":
-                    yield from branches  # A group in a group adds its members.
-                case [Call(handler=handler)]:
-                    yield handler
-                case _ if member.subtask_type == "group":
-                    raise _refusal("options on a group inside a group", "Set them on its members.")
-                case _:
-                    yield self.definition(steps)
+            branches += self._branches(member, settings)[:: 1 if whole else -1]
+        match branches:
+            case [Definition() as only] if whole and _ends_in_group(only):
+                return [Parallel(name="group", branches=(only,))]
+        return [_gather(branches)]
+
+    def _branches(self, member: Signature, settings: Settings) -> list[HandlerRef | Definition]:
+        if member.subtask_type == "group":
+            _check(member)
+            if any(member.options.get(option) for option in _HONOURED):
+                raise _refusal("options on a group inside a group", "Set them on its members.")
+            return [branch for each in self._inside(member) for branch in self._branches(each, settings)]
+        if member.subtask_type == "chain" and not self._inside(member):
+            return []
+        match steps := self.steps(member, settings):
+            case [Call(handler=handler)]:
+                return [handler]
+        return [self.definition(steps)]
 
     def _chord(self, chord: Signature, settings: Settings) -> list[Step]:
         if chord.body is None:
@@ -161,6 +176,11 @@ def _reference(task: Signature, calling: Literal["chained", "errback"], settings
 
 def _gather(branches: Sequence[HandlerRef | Definition]) -> Parallel:
     return Parallel(name="group", branches=tuple(branches), gather_key=RESULT)
+
+
+def _ends_in_group(definition: Definition) -> bool:
+    last = next(step for step in reversed(definition.steps) if not isinstance(step, Start))
+    return isinstance(last, Parallel) and (bool(last.gather_key) or _ends_in_group(last.children()[0]))
 
 
 def _errback(errback: Signature) -> HandlerRef:

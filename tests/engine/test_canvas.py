@@ -85,6 +85,8 @@ RESULTS = {
     "an empty group": (group([]), []),
     "a group of one": (group([add.s(1, 1)]), [2]),
     "a group in a group": (group(group(same.s(1), same.s(2)), same.s(3)), [1, 2, 3]),
+    "a group in a header": (chord([same.s(1), group(same.s(2), same.s(3))], same.s()), [1, 3, 2]),
+    "a group of one list": (group([same.s(1) | group(add.s(1), add.s(2))]), [2, 3]),
     "a group in a chain": (chain(same.s(1), group(add.s(1), add.s(2)), echo.s()), [[2, 3]]),
     "a group of one in a chain": (chain(same.s(1), group([add.s(1)]), echo.s()), [2]),
     "chains in a group": (group(same.s(1) | add.s(1), same.s(5)), [2, 5]),
