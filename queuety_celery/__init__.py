@@ -10,7 +10,10 @@ from .definition.model import END
 from .definition.options import ForEachMode, Priority, WaitMode
 from .definition.registry import step
 from .definition.streaming import StreamingStep
+from .engine.health import Health
+from .engine.outline import Outline, StepOutline
 from .engine.status import WorkflowState, WorkflowSummary
+from .engine.timeline import TimelineEntry
 from .errors import (
     ConfigurationError,
     DatabaseUnavailable,
@@ -45,16 +48,20 @@ __all__ = [
     "DefinitionError",
     "Failure",
     "ForEachMode",
+    "Health",
     "IdempotencyConflict",
     "InvalidArgument",
     "InvalidTransition",
+    "Outline",
     "PermanentError",
     "Priority",
     "Queuety",
     "QueuetyError",
     "RetryLater",
     "StepContext",
+    "StepOutline",
     "StreamingStep",
+    "TimelineEntry",
     "UnstorableValue",
     "WaitMode",
     "WorkflowBuilder",

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 from celery import Celery
 
@@ -16,19 +16,25 @@ from .builder.canvas import compile_canvas
 from .definition import checks
 from .definition.checks import Duration
 from .definition.model import APPROVED, INPUT, REJECTED, Definition
-from .engine import control, signalling
+from .engine import control, outline, signalling, timeline
 from .engine.core import Engine
+from .engine.health import Health, health
+from .engine.outline import Outline
+from .engine.purge import Purge
 from .engine.results import Awaiter
 from .engine.signalling import Message
 from .engine.status import WorkflowState, WorkflowSummary, summaries
 from .engine.status import status as read_status
 from .engine.streams import Reader
+from .engine.timeline import TimelineEntry
 from .engine.turn import not_found
 from .errors import DefinitionError, InvalidArgument
 from .settings import Settings, check_names, read_settings
+from .store import chunks, listing
 from .store.chunks import Chunk
 from .store.workflows import WorkflowStatus
 
+T = TypeVar("T")
 WorkflowId = int | str
 
 
@@ -91,7 +97,7 @@ class Queuety:
         return self.registered(name).dispatch(payload, idempotency_key=idempotency_key, connection=connection)
 
     def workflow_status(self, workflow_id: WorkflowId) -> WorkflowState:
-        return self._engine.database.read(lambda tx: read_status(self._engine, tx, _id(workflow_id)))
+        return self._read(read_status, _id(workflow_id))
 
     def list_workflows(
         self,
@@ -184,6 +190,72 @@ class Queuety:
         """The chunks of a streaming step, live and in order, from the one after the `seq` given."""
         return self._reader(workflow_id, step, after).follow()
 
+    def workflow_timeline(
+        self,
+        workflow_id: WorkflowId,
+        *,
+        after: int | None = None,
+        limit: int = 1_000,
+        newest_first: bool = False,
+    ) -> list[TimelineEntry]:
+        """Every attempt, output, error, wait and signal. For the next page, pass the last id as `after`."""
+        after = checks.count(after or 0, "after", least=0, error=InvalidArgument)
+        limit = checks.count(limit, "limit", error=InvalidArgument)
+        return self._read(timeline.timeline, _id(workflow_id), after, limit, newest_first)
+
+    def workflow_state_at(self, workflow_id: WorkflowId, step: str | int) -> dict[str, Any]:
+        """The state as a step, given by name or position, last left it."""
+        return self._read(timeline.state_at, _id(workflow_id), step)
+
+    def workflow_outline(self, workflow_id: WorkflowId) -> Outline:
+        """The status, how each step stands, and the calls that are allowed now."""
+        return self._read(outline.of_workflow, _id(workflow_id))
+
+    def stream_tail(self, workflow_id: WorkflowId, count: int = 500) -> list[Chunk]:
+        """The last chunks so far, at most 500, of the workflow's newest stream. It does not wait."""
+        count = checks.count(count, "count", error=InvalidArgument)
+        return self._engine.database.read(lambda tx: chunks.tail(tx, _id(workflow_id), count))
+
+    def fork_workflow(
+        self, workflow_id: WorkflowId, at_step: str | int, *, state: dict[str, Any] | None = None
+    ) -> int:
+        """Start a new workflow after `at_step`, from the state that it left, with `state` merged in."""
+        return timeline.fork(self._engine, _id(workflow_id), at_step, state)
+
+    def export_workflow(self, workflow_id: WorkflowId) -> dict[str, Any]:
+        """The definition, state and history, ready for `json.dumps`."""
+        return self._read(timeline.export, _id(workflow_id))
+
+    def purge(self, older_than: Duration, *, progress: Callable[[int], object] | None = None) -> int:
+        """Delete the workflows that finished longer ago than this, and return how many."""
+        purged = 0
+        for purged in Purge(
+            self._engine.database, checks.seconds(older_than, "older_than", error=InvalidArgument)
+        ):
+            if progress:
+                progress(purged)
+        return purged
+
+    def count_workflows(
+        self, *, status: WorkflowStatus | str | None = None, name: str | None = None
+    ) -> dict[WorkflowStatus, int]:
+        """How many there are, by status."""
+        statuses = (
+            [checks.choice(status, WorkflowStatus, "status", error=InvalidArgument)]
+            if status
+            else WorkflowStatus
+        )
+        name = None if name is None else checks.name(name, "name", error=InvalidArgument)
+        return self._engine.database.read(lambda tx: listing.count(tx, statuses, name))
+
+    def health(self) -> Health:
+        """The backlog of each queue, the reconciler's last pass, and the database server's settings."""
+        return self._read(health)
+
+    def migrate(self) -> None:
+        """Create the tables, or bring them up to this release."""
+        self._engine.database.migrate()
+
     def run_until_idle(self) -> int:
         """Run every due job in this process, and return how many ran."""
         return self._runtime.run_until_idle()
@@ -196,6 +268,9 @@ class Queuety:
         """Close this process's idle connections. The next call opens new ones."""
         if runtime := self._parts.get("runtime"):
             runtime.close()
+
+    def _read(self, query: Callable[..., T], *arguments: Any) -> T:
+        return self._engine.database.read(lambda tx: query(self._engine, tx, *arguments))
 
     def _awaiter(self, workflow_id: WorkflowId, timeout: Duration | None) -> Awaiter:
         seconds = None if timeout is None else checks.seconds(timeout, "timeout", error=InvalidArgument)

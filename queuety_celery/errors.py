@@ -21,7 +21,7 @@ class Failure(msgspec.Struct, frozen=True):
     step: str | None = None
     attempts: int = 0
     index: int | None = None  # Of the item or branch.
-    cause: "Failure | None" = None  # If another workflow's failure led to this one: where it all began.
+    cause: Failure | None = None  # If another workflow's failure led to this one: where it all began.
 
     @classmethod
     def of(cls, error: BaseException) -> Self:

@@ -16,6 +16,7 @@ from ..definition.model import END, Definition
 from ..definition.options import Priority, StepOptions, overlay, parse_options
 from ..engine import dispatch
 from ..engine.core import Engine
+from ..engine.outline import Outline, of_definition
 from ..engine.threads import in_thread
 from ..errors import DefinitionError, InvalidArgument
 from .handlers import HandlerLike, reference
@@ -133,7 +134,7 @@ class BaseBuilder:
         if not draft.steps:
             raise DefinitionError(f"The workflow {draft.name!r} has no steps. Add one with then().")
         for step in draft.steps:
-            for target in step.jumps():
+            for target in step.jumps().values():
                 if target is not None and target not in draft.positions:
                     known = checks.listing(each.name for each in draft.steps)
                     raise DefinitionError(
@@ -141,6 +142,10 @@ class BaseBuilder:
                         f"Use END or one of {known}."
                     )
         return draft
+
+    def outline(self) -> Outline:
+        """The steps and the jumps between them, for drawing."""
+        return of_definition(self.definition)
 
     def __repr__(self) -> str:
         return f"<workflow {self._draft.name!r}: {checks.listing(step.name for step in self._draft.steps)}>"

@@ -58,8 +58,8 @@ def choice(value: object, choices: type[Choice], what: str, *, error: _Error = D
     raise error(f"{what} must be one of {listing(member.value for member in choices)}, not {value!r}.")
 
 
-def listing(names: Iterable[object], most: int = 30) -> str:
-    shown = [repr(name) for name in names]
+def listing(names: Iterable[object], most: int = 30, *, quoted: bool = True) -> str:
+    shown = [repr(name) if quoted else str(name) for name in names]
     more = f" and {len(shown) - most:,} more" if len(shown) > most else ""
     return ", ".join(shown[:most]) + more or "none"
 

@@ -9,12 +9,14 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from functools import cached_property
 from typing import Any, Final, Literal, NamedTuple
 
 import msgspec
 
 from .. import codec
+from . import checks
 from .options import ForEachMode, Options, WaitMode
 
 END: Final = "__end__"
@@ -58,9 +60,18 @@ class BaseStep(Description, frozen=True, kw_only=True, tag_field="kind", tag=str
         """The handler of the item or branch `index`, or else of the step itself."""
         return self.opening_call
 
-    def jumps(self) -> tuple[str | None, ...]:
-        """The step names that this step refers to."""
-        return ()
+    @property
+    def summary(self) -> str:
+        """What it does, in a few words."""
+        raise NotImplementedError
+
+    @property
+    def falls_through(self) -> bool:
+        return True
+
+    def jumps(self) -> dict[str, str | None]:
+        """The steps to which it can jump, by the occasion."""
+        return {}
 
     def children(self) -> tuple[Definition, ...]:
         return ()
@@ -69,6 +80,10 @@ class BaseStep(Description, frozen=True, kw_only=True, tag_field="kind", tag=str
 class Call(BaseStep, frozen=True):
     handler: HandlerRef
     result_key: str | None = None
+
+    @property
+    def summary(self) -> str:
+        return self.handler.name
 
     @property
     def opening_call(self) -> HandlerRef:
@@ -113,6 +128,10 @@ class Parallel(FanOut, frozen=True):
     def parts(self) -> tuple[HandlerRef | Definition, ...]:
         return self.branches
 
+    @property
+    def summary(self) -> str:
+        return checks.listing((part.short_name for part in self.branches), 6, quoted=False)
+
 
 class ForEach(FanOut, frozen=True, tag="for_each"):
     items_key: str
@@ -127,6 +146,10 @@ class ForEach(FanOut, frozen=True, tag="for_each"):
     def parts(self) -> tuple[HandlerRef | Definition, ...]:
         return (self.handler,)
 
+    @property
+    def summary(self) -> str:
+        return f"{self.handler.short_name} for each of {self.items_key}"
+
     def handler_for(self, index: int | None) -> HandlerRef | None:
         return self.reducer if index is None else super().handler_for(index)
 
@@ -134,8 +157,16 @@ class ForEach(FanOut, frozen=True, tag="for_each"):
 class Goto(BaseStep, frozen=True):
     target: str
 
-    def jumps(self) -> tuple[str | None, ...]:
-        return (self.target,)
+    def jumps(self) -> dict[str, str | None]:
+        return {"": self.target}
+
+    @property
+    def falls_through(self) -> bool:
+        return False
+
+    @property
+    def summary(self) -> str:
+        return "go to the end" if self.target == END else f"go to {self.target}"
 
 
 class Repeat(BaseStep, frozen=True):
@@ -150,13 +181,22 @@ class Repeat(BaseStep, frozen=True):
     def handler_for(self, index: int | None) -> HandlerRef | None:
         return self.condition
 
-    def jumps(self) -> tuple[str | None, ...]:
-        return self.target, self.on_exhausted
+    def jumps(self) -> dict[str, str | None]:
+        return {"again": self.target, "exhausted": self.on_exhausted}
+
+    @property
+    def summary(self) -> str:
+        test = self.condition.short_name if self.condition else self.state_key
+        return f"back to {self.target} {'until' if self.until else 'while'} {test} is {self.expected}"
 
 
 class Delay(BaseStep, frozen=True):
     seconds: float
     until: str | None = None
+
+    @property
+    def summary(self) -> str:
+        return f"until {self.until}" if self.until else f"for {timedelta(seconds=self.seconds)}"
 
 
 class Start(BaseStep, frozen=True, tag="start_workflows"):
@@ -170,6 +210,10 @@ class Start(BaseStep, frozen=True, tag="start_workflows"):
     def children(self) -> tuple[Definition, ...]:
         return (self.workflow,)
 
+    @property
+    def summary(self) -> str:
+        return f"start {self.workflow.name} for each of {self.items_key}"
+
 
 class WaitStep(BaseStep, frozen=True, kw_only=True):
     mode: WaitMode
@@ -178,8 +222,12 @@ class WaitStep(BaseStep, frozen=True, kw_only=True):
     timeout: float | None = None
     on_timeout: str | None = None
 
-    def jumps(self) -> tuple[str | None, ...]:
-        return (self.on_timeout,)
+    def jumps(self) -> dict[str, str | None]:
+        return {"timeout": self.on_timeout}
+
+    @property
+    def how_many(self) -> str:
+        return str(self.quorum or self.mode.value.removesuffix("_settled"))
 
 
 class SignalWait(WaitStep, frozen=True, tag="wait_for_signals"):
@@ -187,6 +235,11 @@ class SignalWait(WaitStep, frozen=True, tag="wait_for_signals"):
     stores: Literal["data", "by_name", "approval", "decision"]
     match_payload: str | None = None
     correlation_key: str | None = None
+
+    @property
+    def summary(self) -> str:
+        names = checks.listing(self.signals, 6, quoted=False)
+        return f"wait for {self.how_many} of {names}" if self.signals[1:] else f"wait for {names}"
 
 
 class WorkflowWait(WaitStep, frozen=True, tag="wait_for_workflows"):
@@ -196,6 +249,11 @@ class WorkflowWait(WaitStep, frozen=True, tag="wait_for_workflows"):
     state_key: str | None = None
     group_key: str | None = None
     single: bool = False
+
+    @property
+    def summary(self) -> str:
+        which = self.state_key or self.group_key or checks.listing(codec.loads(self.bound or "[]"), 6)
+        return f"wait for {which}" if self.single else f"wait for {self.how_many} of {which}"
 
 
 Step = Call | Parallel | ForEach | Goto | Repeat | Delay | Start | SignalWait | WorkflowWait
@@ -225,6 +283,10 @@ class Definition(Description, frozen=True, dict=True, tag_field="kind", tag="wor
     compensate_on_failure: bool = False
     on_cancel: HandlerRef | None = None
     on_failure: HandlerRef | None = None
+
+    @property
+    def short_name(self) -> str:
+        return self.name
 
     @cached_property
     def positions(self) -> dict[str, int]:

@@ -53,8 +53,10 @@ def _insert(
     inserts = []
     for workflow, state in batch:
         # Any other beginning reads or locks, so it is left to a wake job; and so is a broken budget.
-        simple = not workflow.visit and len(state) <= (budget.max_state_bytes or len(state))
-        workflow.entered = simple and definition.steps[0].opening_call is not None
+        simple = workflow.position < len(definition.steps) and len(state) <= (
+            budget.max_state_bytes or len(state)
+        )
+        workflow.entered = simple and definition.steps[workflow.position].opening_call is not None
         if budget.must_complete_within:
             workflow.deadline = tx.now + micros(budget.must_complete_within)
         inserts.append(workflows.insert(tx, workflow, definition.name, state, definition.stored.bound))
@@ -62,7 +64,7 @@ def _insert(
     for (workflow, state), insert in zip(batch, inserts, strict=True):
         workflow.id = insert.new_id
         history.append(tx, workflow.id, history.Event.STARTED, data=state)
-        if workflow.entered and (ref := definition.steps[0].opening_call):
+        if workflow.entered and (ref := definition.steps[workflow.position].opening_call):
             jobs.add(tx, new_job(workflow, definition, Role.STEP, CALL, engine.options(ref, definition)))
         else:
             jobs.add(tx, new_job(workflow, definition, Role.LOOK, jobs.wake_slot()))

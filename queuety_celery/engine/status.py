@@ -35,6 +35,7 @@ class WorkflowSummary:
     cleanup: str | None
     cleanup_error: Failure | None
     parent_workflow_id: int | None
+    forked_from: int | None
     definition_version: str | None
     definition_hash: str
     idempotency_key: str | None
@@ -60,7 +61,7 @@ def status(engine: Engine, tx: Transaction, workflow_id: int) -> WorkflowState:
         raise not_found(workflow_id)
     snapshot = Snapshot(found.workflow, 0, engine.definitions.of(tx, found.workflow), found.state)
     return WorkflowState(
-        **_summary(found, snapshot.definition),
+        **summary(found, snapshot.definition),
         **_activity(snapshot, tx),
         state=codec.revive(found.state or "{}"),
         budget=_budget(snapshot),
@@ -69,12 +70,12 @@ def status(engine: Engine, tx: Transaction, workflow_id: int) -> WorkflowState:
 
 def summaries(engine: Engine, tx: Transaction, **filters: Any) -> list[WorkflowSummary]:
     return [
-        WorkflowSummary(**_summary(found, engine.definitions.of(tx, found.workflow)))
+        WorkflowSummary(**summary(found, engine.definitions.of(tx, found.workflow)))
         for found in listing.find(tx, **filters)
     ]
 
 
-def _summary(found: Listed, definition: Definition) -> dict[str, Any]:
+def summary(found: Listed, definition: Definition) -> dict[str, Any]:
     workflow = found.workflow
     return {
         "workflow_id": workflow.id,
@@ -87,6 +88,7 @@ def _summary(found: Listed, definition: Definition) -> dict[str, Any]:
         "cleanup": _cleanup(workflow, definition),
         "cleanup_error": workflow.cleanup_error,
         "parent_workflow_id": workflow.parent_id,
+        "forked_from": workflow.forked_from,
         "definition_version": definition.version,
         "definition_hash": workflow.definition,
         "idempotency_key": workflow.idempotency_key,

@@ -44,6 +44,9 @@ _LAST = Sql(_AMONG + "ORDER BY visit DESC LIMIT 1")
 _LAST_SEQ = Sql(
     "SELECT seq FROM {chunks} WHERE workflow_id = :workflow_id ORDER BY visit DESC, seq DESC LIMIT 1"
 )
+_STREAMS = Sql(
+    "SELECT DISTINCT visit, position FROM {chunks} WHERE workflow_id = :workflow_id ORDER BY visit"
+)
 _HOLDING = Sql(_AMONG + "AND seq = :seq")
 
 
@@ -84,3 +87,17 @@ def stream_of(tx: Transaction, workflow_id: int, position: int | None, seq: int)
 def last_seq(tx: Transaction, workflow_id: int) -> int:
     row = tx.row(_LAST_SEQ, workflow_id=workflow_id)
     return row[0] if row else 0
+
+
+def streams(tx: Transaction, workflow_id: int) -> list[tuple[Stream, int]]:
+    """Each of a workflow's streams, with its step's position."""
+    return [
+        (Stream(workflow_id, visit), position)
+        for visit, position in tx.rows(_STREAMS, workflow_id=workflow_id)
+    ]
+
+
+def tail(tx: Transaction, workflow_id: int, count: int) -> list[Chunk]:
+    """The last chunks so far of the newest stream."""
+    stream = last_stream(tx, workflow_id)
+    return page(tx, stream, last_seq(tx, workflow_id) - min(count, _PAGE)) if stream else []

@@ -48,6 +48,14 @@ _SIZES = Sql("""
       AND (:everything OR event IN ('started', 'step_completed'))
     ORDER BY id LIMIT :limit
 """)
+_SIZES_BACKWARDS = Sql("""
+    SELECT id, LENGTH(data) FROM {history} WHERE workflow_id = :workflow_id AND (:after = 0 OR id < :after)
+    ORDER BY id DESC LIMIT :limit
+""")
+_COUNTS = Sql("""
+    SELECT position, event, COUNT(*) FROM {history}
+    WHERE workflow_id = :workflow_id AND event IN ('step_completed', 'compensated') GROUP BY position, event
+""")
 _ENTRIES = Sql("""
     SELECT id, happened_at, event, position, visit, details, data FROM {history}
     WHERE id IN [ids] ORDER BY id
@@ -85,20 +93,31 @@ def append(
 
 
 def page(
-    tx: Transaction, workflow_id: int, after: int, limit: int, *, everything: bool = True
+    tx: Transaction,
+    workflow_id: int,
+    after: int,
+    limit: int,
+    *,
+    everything: bool = True,
+    newest_first: bool = False,
 ) -> list[Entry]:
     """The next entries: at least one if there is any, and fewer than `limit` if they are large."""
     ids, size = [], 0
     for entry_id, length in tx.rows(
-        _SIZES, workflow_id=workflow_id, after=after, limit=limit, everything=everything
+        _SIZES_BACKWARDS if newest_first else _SIZES,
+        workflow_id=workflow_id,
+        after=after,
+        limit=limit,
+        everything=everything,
     ):
         ids.append(entry_id)
         if (size := size + (length or 0)) > _PAGE_BYTES:
             break
-    return [
+    entries = [
         Entry(id_, at, Event(event), position, visit, codec.loads(details or "{}"), data and unpack(data))
         for id_, at, event, position, visit, details, data in (tx.rows(_ENTRIES, ids=ids) if ids else ())
     ]
+    return entries[::-1] if newest_first else entries
 
 
 def scan(tx: Transaction, workflow_id: int, after: int = 0, *, everything: bool = True) -> Iterator[Entry]:
@@ -106,6 +125,12 @@ def scan(tx: Transaction, workflow_id: int, after: int = 0, *, everything: bool 
     while entries := page(tx, workflow_id, after, 500, everything=everything):
         yield from entries
         after = entries[-1].id
+
+
+def counts_by_step(tx: Transaction, workflow_id: int) -> dict[tuple[int, Event], int]:
+    """How often each position was completed, and compensated."""
+    rows = tx.rows(_COUNTS, workflow_id=workflow_id)
+    return {(position, Event(event)): count for position, event, count in rows}
 
 
 def shows(tx: Transaction, earlier: Transaction) -> bool:

@@ -66,14 +66,19 @@ def lanes(tx: Transaction) -> list[Lane]:
     return [Lane(phase, queue.decode(), priority, due) for phase, queue, priority, due in tx.rows(_LANES)]
 
 
+def waiting(tx: Transaction) -> list[Lane]:
+    """The lanes whose jobs are due, or are going to be."""
+    return [lane for lane in lanes(tx) if lane.phase in ("timed", "hinted")]
+
+
 def due(tx: Transaction, lane: Lane, due_by: int, limit: int) -> list[Hint]:
-    rows = tx.rows(_DUE, **_probe(lane), due_by=due_by, limit=limit)
+    rows = tx.rows(_DUE, **probe(lane), due_by=due_by, limit=limit)
     return [_hint(row)._replace(delay=max(row[5] - tx.now, 0) / SECOND) for row in rows]
 
 
 def overtaken(tx: Transaction, lane: Lane, marker_sent_at: int, grace: float, limit: int) -> list[Hint]:
     """The unclaimed jobs that were hinted well before a marker which has since arrived."""
-    rows = tx.rows(_OVERTAKEN, **_probe(lane), due_by=marker_sent_at, grace=micros(grace), limit=limit)
+    rows = tx.rows(_OVERTAKEN, **probe(lane), due_by=marker_sent_at, grace=micros(grace), limit=limit)
     return [_hint(row) for row in rows]
 
 
@@ -120,7 +125,7 @@ def mark_hinted(tx: Transaction, hints: Sequence[Hint], *, resent: bool) -> list
     return waiting
 
 
-def _probe(lane: Lane) -> dict[str, object]:
+def probe(lane: Lane) -> dict[str, object]:
     return {"phase": lane.phase, "queue": lane.queue.encode(), "priority": lane.priority}
 
 

@@ -1,5 +1,6 @@
 """Finding workflows by status, name, key or parent, newest first."""
 
+from collections.abc import Iterable
 from functools import cache
 
 from .sql import Sql
@@ -13,6 +14,8 @@ _CONDITIONS = {
     "before": "id < :before",
     "key": "id IN (SELECT k.workflow_id FROM {keys} k WHERE k.name = :key AND k.scope >= :dispatch_scopes)",
 }
+_COUNT = Sql("SELECT COUNT(*) FROM {workflows} WHERE status = :status")
+_COUNT_NAMED = Sql(_COUNT.text + " AND name = :name")
 _ROWS = Sql("SELECT id, record, created_at, finished_at FROM {workflows} WHERE id IN [ids] ORDER BY id DESC")
 
 
@@ -42,3 +45,10 @@ def find(
     # Ids first: rows with payloads are never sorted.
     ids = sorted({row[0] for query in queries for row in query.rows}, reverse=True)[:limit]
     return [Listed(decode(id_, record), *times, None) for id_, record, *times in tx.rows(_ROWS, ids=ids)]  # type: ignore[call-arg]
+
+
+def count(tx: Transaction, statuses: Iterable[WorkflowStatus], name: str | None) -> dict[WorkflowStatus, int]:
+    sql = _COUNT_NAMED if name else _COUNT
+    queries = {status: tx.run(sql, status=status.value, name=name and name.encode()) for status in statuses}
+    tx.flush()
+    return {status: query.rows[0][0] for status, query in queries.items()}

@@ -18,6 +18,7 @@ _MYSQL = {
     "for_share": "LOCK IN SHARE MODE",
     "skip_locked": "FOR UPDATE SKIP LOCKED",
     "insert_new": "INSERT IGNORE",
+    "at_most": "LIMIT :limit",
 }
 # SQLite has one writer at a time, so it needs no row locks, and its clock is this machine's.
 _SQLITE = dict.fromkeys(_MYSQL, "") | {"now": ":clock", "insert_new": "INSERT OR IGNORE"}

@@ -12,7 +12,7 @@ from .columns import NAME, PAYLOAD, SERIAL, TABLE_OPTIONS, Word, binary
 
 NAMES = (
     *("definitions", "workflows", "jobs", "history", "joins", "parts"),
-    *("links", "signals", "chunks", "keys", "limits", "tickets", "reconciler"),
+    *("links", "signals", "chunks", "keys", "limits", "tickets", "purged", "reconciler"),
 )
 
 
@@ -174,6 +174,7 @@ class Tables:
             _key("number"),
             *(_column(name, BigInteger) for name in ("at", "workflow_id", "slot", "visit")),
         )
+        table("purged", _key("workflow_id"))
         table(
             "reconciler", _key("id", Integer), _column("passed_at", BigInteger), _column("by_beat", Boolean)
         )

@@ -46,6 +46,7 @@ class Workflow(msgspec.Struct, omit_defaults=True, kw_only=True):
     bound: bool = False
     idempotency_key: str | None = None
     parent_id: int | None = None
+    forked_from: int | None = None
 
     position: int = 0
     visit: int = 0  # How many steps it has completed; so also which pass of a loop this is.

@@ -20,7 +20,7 @@ def run_until_idle(runner: Runner, reconciler: Reconciler) -> int:
 
 
 def _next_due(tx: Transaction) -> list[Hint]:
-    due = [lane for lane in lanes.lanes(tx) if lane.phase in ("timed", "hinted") and lane.first_due <= tx.now]
+    due = [lane for lane in lanes.waiting(tx) if lane.first_due <= tx.now]
     if not due:
         return []
     return lanes.due(tx, min(due, key=lambda lane: (-lane.priority, lane.first_due)), tx.now, _AT_A_TIME)

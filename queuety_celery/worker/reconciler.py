@@ -10,6 +10,7 @@ from ..store import history, lanes, limits, passes
 from ..store.lanes import Expired, Lane
 from ..store.sql import micros
 from ..store.transaction import Transaction
+from .retention import Retention
 
 log = logging.getLogger("queuety_celery")
 
@@ -23,6 +24,7 @@ class Reconciler:
         self._database = engine.database
         self._period = engine.settings.reconcile_seconds
         self._send_marker = send_marker
+        self._retention = Retention(engine.database)
 
     def tick(self, *, by_beat: bool) -> bool:
         """Make a pass if one is due and nobody else takes it."""
@@ -44,6 +46,7 @@ class Reconciler:
         overdue = now - micros(self._grace)
         for queue in {lane.queue for lane in found if lane.phase == "hinted" and lane.first_due <= overdue}:
             self._send_marker(queue, now)
+        self._retention.purge_some(self._period / 4)
         self.tend_limits()  # Last, because it may wait for a lock.
         return True
 

@@ -67,6 +67,8 @@ class DependencyKind(Kind[WorkflowWait]):
             if step.mode is WaitMode.ANY:
                 completed = [min(completed, key=lambda each: each.finished_at or 0)]
             return Done(_output(step, turn, [each.id for each in completed]))
+        # Those that have ended are locked too, so that a purge cannot take one before it sees our links.
+        workflows.standings(turn.tx, [each.id for each in standings if each.final], lock=True)
         self.leave(step, turn)
         add_links(turn, [Link(each, slot, seen.get(each)) for slot, each in enumerate(ids)])
         joins.add(turn.tx, turn.workflow.id, Tally(len(ids), succeeded=len(completed), failed=len(lost)))

@@ -157,4 +157,5 @@ def upgrade(prefix: str) -> None:
         _key("number"),
         *(_column(name, BigInteger) for name in ("at", "workflow_id", "slot", "visit")),
     )
+    table("purged", _key("workflow_id"))
     table("reconciler", _key("id", Integer), _column("passed_at", BigInteger), _column("by_beat", Boolean))

@@ -1,0 +1,36 @@
+"""How the installation as a whole is doing."""
+
+from dataclasses import dataclass
+
+from ..store import passes, vitals
+from ..store.sql import micros
+from ..store.transaction import Transaction
+from ..store.vitals import Backlog
+from .core import Engine
+from .status import status
+
+
+@dataclass(frozen=True, kw_only=True)
+class Health:
+    database: str  # Its address, with no password.
+    server: dict[str, object]
+    backlogs: list[Backlog]
+    reconciler_age: float | None  # Seconds since its last pass.
+    reconciled_by_beat: bool
+    unknown_handlers: list[str]
+
+
+def health(engine: Engine, tx: Transaction) -> Health:
+    last = passes.last(tx)
+    stranded = vitals.left_for_other_workers(tx, micros(2 * engine.settings.reconcile_seconds + 60))
+    workflows = [status(engine, tx, workflow_id) for workflow_id in stranded]
+    return Health(
+        database=engine.database.address,
+        server=vitals.server_variables(tx),
+        backlogs=vitals.backlogs(tx),
+        reconciler_age=last.age if last else None,
+        reconciled_by_beat=bool(last and last.by_beat),
+        unknown_handlers=sorted(
+            {name for each in workflows if each.wait_type == "handler" for name in each.waiting_for}
+        ),
+    )

@@ -1,0 +1,109 @@
+"""A workflow or a definition as something to draw: its steps, how each stands, and the jumps between."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from ..definition.model import ANSWERS, Definition, Step
+from ..store import history
+from ..store.history import Event
+from ..store.transaction import Transaction
+from ..store.workflows import WorkflowStatus
+from . import control
+from .core import Engine
+from .status import WorkflowState, status
+from .turn import Snapshot
+
+StepStatus = Literal[
+    "pending", "running", "waiting", "paused", "done", "skipped", "failed", "cancelled", "compensated"
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepOutline:
+    name: str
+    kind: str
+    summary: str
+    jumps: tuple[tuple[str, str], ...]  # When it jumps, and to which step or END.
+    falls_through: bool
+    compensation: str | None
+    children: tuple["Outline", ...]
+    status: StepStatus = "pending"
+    passes: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outline:
+    """`workflow` is None for a definition. `actions` are the calls that the workflow allows now."""
+
+    name: str
+    steps: tuple[StepOutline, ...]
+    workflow: WorkflowState | None = None
+    actions: tuple[str, ...] = ()
+
+
+def of_definition(definition: Definition) -> Outline:
+    return Outline(name=definition.name, steps=tuple(map(_step, definition.steps)))
+
+
+def of_workflow(engine: Engine, tx: Transaction, workflow_id: int) -> Outline:
+    workflow, snapshot = status(engine, tx, workflow_id), Snapshot.load(engine, tx, workflow_id)
+    counts = history.counts_by_step(tx, workflow_id)
+    steps = []
+    for position, step in enumerate(of_definition(snapshot.definition).steps):
+        passes, undone = (
+            counts.get((position, Event.STEP_COMPLETED), 0),
+            (position, Event.COMPENSATED) in counts,
+        )
+        standing: StepStatus = (
+            "done" if passes else "skipped" if position < workflow.current_step else "pending"
+        )
+        if position == workflow.current_step:
+            standing = _CURRENT.get(workflow.status, "waiting" if workflow.wait_type else "running")
+        elif undone:
+            standing = "compensated"
+        steps.append(replace(step, status=standing, passes=passes))
+    return Outline(
+        name=workflow.name, steps=tuple(steps), workflow=workflow, actions=_actions(workflow, snapshot)
+    )
+
+
+_CURRENT: dict[WorkflowStatus, StepStatus] = {
+    WorkflowStatus.PAUSED: "paused",
+    WorkflowStatus.FAILED: "failed",
+    WorkflowStatus.CANCELLED: "cancelled",
+}
+_COMMANDS = {
+    "pause": control.PAUSE,
+    "resume": control.RESUME,
+    "retry": control.RETRY,
+    "cancel": control.CANCEL,
+}
+
+
+def _step(step: Step) -> StepOutline:
+    return StepOutline(
+        name=step.name,
+        kind=step.kind,
+        summary=step.summary,
+        jumps=tuple((when, target) for when, target in step.jumps().items() if target),
+        falls_through=step.falls_through,
+        compensation=step.compensation.short_name if step.compensation else None,
+        children=tuple(map(of_definition, step.children())),
+    )
+
+
+def _actions(workflow: WorkflowState, snapshot: Snapshot) -> tuple[str, ...]:
+    actions = [
+        name for name, command in _COMMANDS.items() if command.applies_to(workflow.status, workflow.cleanup)
+    ]
+    undoing = workflow.cleanup == "running" or snapshot.workflow.compensations_left is not None
+    if "retry" in actions and undoing and workflow.cleanup != "failed":
+        actions.remove("retry")
+    if workflow.wait_type == "signal" and not (
+        workflow.wait_mode == "any" and workflow.wait_details["matched"]
+    ):
+        answers = dict(zip(ANSWERS, ("approve", "reject", "input"), strict=True))
+        actions += [answers[name] for name in workflow.wait_details["remaining"] if name in answers]
+    if workflow.status not in (WorkflowStatus.COMPLETED, WorkflowStatus.CANCELLED):
+        actions.append("signal")
+    return tuple(actions)
