@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 from celery import Celery
 
@@ -28,7 +29,7 @@ from .engine.status import status as read_status
 from .engine.streams import Reader
 from .engine.timeline import TimelineEntry
 from .engine.turn import not_found
-from .errors import DefinitionError, InvalidArgument
+from .errors import ConfigurationError, DefinitionError, InvalidArgument
 from .settings import Settings, check_names, read_settings
 from .store import chunks, listing
 from .store.chunks import Chunk
@@ -36,6 +37,9 @@ from .store.workflows import WorkflowStatus
 
 T = TypeVar("T")
 WorkflowId = int | str
+
+# By the app's id. An app and its Queuety keep each other alive, so an entry lasts as long as they do.
+_by_app: WeakValueDictionary[int, Queuety] = WeakValueDictionary()
 
 
 class Queuety:
@@ -58,6 +62,17 @@ class Queuety:
         if app is not None:
             bind(app, lambda: self._runtime, self._read_settings)
             add_entry_tasks(app, self.dispatch, self.signal)
+            _by_app[id(app)] = self
+
+    @staticmethod
+    def of(app: Celery) -> Queuety:
+        """The `Queuety` that was made for a Celery app."""
+        if (queuety := _by_app.get(id(app))) is None:
+            raise ConfigurationError(
+                f"The Celery app {app.main!r} has no Queuety. "
+                "Add `queuety = Queuety(app)` to the module that makes the app."
+            )
+        return queuety
 
     def workflow(self, name: str) -> WorkflowBuilder:
         """Begin a definition."""
