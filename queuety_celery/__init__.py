@@ -30,6 +30,7 @@ from .errors import (
     WorkflowFailed,
     WorkflowNotFound,
 )
+from .flower.shim import watch_for_flower
 from .store.chunks import Chunk
 from .store.workflows import WorkflowStatus
 from .worker.context import StepContext, current_step
@@ -74,6 +75,8 @@ __all__ = [
     "current_step",
     "step",
 ]
+
+watch_for_flower()
 
 _building = threading.Lock()
 

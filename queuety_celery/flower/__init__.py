@@ -1,0 +1,1 @@
+"""The Workflows tab in Flower. Only `shim` is imported outside a running Flower."""

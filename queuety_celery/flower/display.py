@@ -1,0 +1,40 @@
+"""Values as short text for a page. The templates escape it."""
+
+import json
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from ..engine.status import WorkflowSummary
+
+_ENCODER = json.JSONEncoder(indent=2, ensure_ascii=False, default=str)
+
+
+def words(name: str) -> str:
+    return name.replace("_", " ").capitalize()
+
+
+def clip(text: str, limit: int) -> str:
+    """Lone surrogates, which a state may hold and UTF-8 may not, become escapes."""
+    return (text[:limit] + "…" * (len(text) > limit)).encode(errors="backslashreplace").decode()
+
+
+def as_json(value: Any, limit: int = 2_000) -> str:
+    """Encoding stops at the limit, so a large value costs no more than a small one."""
+    text = ""
+    for piece in _ENCODER.iterencode(value):
+        text += piece[: limit + 1]
+        if len(text) > limit:
+            break
+    return clip(text, limit)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds * 1000:.0f} ms"
+    return f"{seconds:.1f} s" if seconds < 60 else str(timedelta(seconds=round(seconds)))
+
+
+def elapsed(workflow: WorkflowSummary) -> str:
+    return duration(
+        max(0, ((workflow.finished_at or datetime.now(UTC)) - workflow.created_at).total_seconds())
+    )

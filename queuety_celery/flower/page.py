@@ -1,0 +1,89 @@
+"""What a workflow's page shows. Every part is bounded, however large the workflow."""
+
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
+
+from ..client import Queuety
+from ..engine.outline import Outline
+from ..engine.status import WorkflowState, WorkflowSummary
+from ..engine.timeline import TimelineEntry
+from .display import as_json, clip
+
+ENTRIES = 30
+CHILDREN = 10
+LINKS = 30
+STATE_KEYS = 50
+STEPS_IN_FULL = 24
+STEPS_IN_MAP = 500
+_STREAM_CHARACTERS = 20_000
+
+
+class Bar(NamedTuple):
+    """A timeline entry, and where it lies among those shown, in percent."""
+
+    entry: TimelineEntry
+    start: float
+    width: float
+    data: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkflowPage:
+    outline: Outline
+    workflow: WorkflowState
+    state: list[tuple[str, str]]
+    timeline: list[Bar]
+    has_older: bool
+    children: list[WorkflowSummary]
+    stream: str
+
+    @property
+    def live(self) -> bool:
+        return not self.workflow.finished_at or self.workflow.cleanup == "running"
+
+    def steps_around(self, count: int) -> range:
+        """The positions of that many steps, with the current one as near the middle as it can be."""
+        total = len(self.outline.steps)
+        first = max(0, min(self.workflow.current_step - count // 2, total - count))
+        return range(first, min(first + count, total))
+
+
+def load(queuety: Queuety, workflow_id: str, older_than: int | None) -> WorkflowPage:
+    outline = queuety.workflow_outline(workflow_id)
+    assert outline.workflow
+    entries = queuety.workflow_timeline(workflow_id, after=older_than, limit=ENTRIES + 1, newest_first=True)
+    return WorkflowPage(
+        outline=outline,
+        workflow=outline.workflow,
+        state=[
+            (clip(key, 200), as_json(value))
+            for key, value in islice(outline.workflow.state.items(), STATE_KEYS)
+        ],
+        timeline=_bars(entries[:ENTRIES]),
+        has_older=len(entries) > ENTRIES,
+        children=queuety.list_workflows(parent=workflow_id, limit=CHILDREN + 1),
+        stream=_stream(queuety, workflow_id),
+    )
+
+
+def _bars(entries: list[TimelineEntry]) -> list[Bar]:
+    starts = [entry.at.timestamp() - (entry.seconds or 0) for entry in entries]
+    first = min(starts, default=0)
+    percent = (max((entry.at.timestamp() for entry in entries), default=0) - first) / 100 or 1
+    return [
+        Bar(
+            entry,
+            (start - first) / percent,
+            (entry.seconds or 0) / percent,
+            None if entry.data in (None, {}) else as_json(entry.data, 1_000),
+        )
+        for entry, start in zip(entries, starts, strict=True)
+    ]
+
+
+def _stream(queuety: Queuety, workflow_id: str) -> str:
+    text = ""
+    for chunk in queuety.stream_tail(workflow_id):
+        text = (chunk.text if chunk.reset else text + chunk.text)[-_STREAM_CHARACTERS:]
+    return clip(text, _STREAM_CHARACTERS)
