@@ -59,8 +59,9 @@ def bind(app: Celery, runtime: Callable[[], Runtime], settings: Callable[[], Set
             runner.decline(hinted)
             return "left for another worker"
         report = runner.run(hinted)
-        if failure := report.failure:
-            raise AttemptFailed(f"{failure}\n\n{failure.traceback or ''}".rstrip())
+        if report.failure:
+            workflow_id, failure = report.failure
+            raise AttemptFailed(f"Workflow {workflow_id}: {failure}\n\n{failure.traceback or ''}".rstrip())
         return ", ".join(f"{label} #{workflow_id}" for workflow_id, label in report.ran) or "nothing to do"
 
     def marker(queue: str, sent_at: int) -> str:

@@ -12,7 +12,7 @@ from ..engine.core import Engine
 from ..engine.turn import Snapshot, Turn
 from ..errors import Failure, WorkflowNotFound
 from ..processes import PerProcess
-from ..store import jobs, lanes
+from ..store import lanes, purging
 from ..store.database import FOR_EVER
 from ..store.jobs import CALL, Job
 from ..store.transaction import Hint, Transaction
@@ -29,7 +29,7 @@ class Report:
     """What one hint led to."""
 
     ran: list[tuple[int, str]] = field(default_factory=list)
-    failure: Failure | None = None
+    failure: tuple[int, Failure] | None = None  # With its workflow's id.
 
 
 class Runner:
@@ -106,15 +106,16 @@ class Runner:
         turn = execution.run(burst, hinted=hinted)
         if execution.ran:
             report.ran.append((lease.job.workflow_id, lease.job.label))
-        report.failure = execution.failure or report.failure
+        if execution.failure:
+            report.failure = lease.job.workflow_id, execution.failure
         return turn
 
     def _wake(self, hint: Hint, report: Report) -> None:
         def wake(tx: Transaction) -> Job | None:
             try:
                 turn = Turn.lock(self.engine, tx, hint.workflow_id)
-            except WorkflowNotFound:
-                jobs.delete(tx, hint.workflow_id, hint.slot)
+            except WorkflowNotFound:  # A caller's transaction has committed a signal after the purge.
+                purging.delete_remains(tx, [hint.workflow_id])
                 return None
             job = calls.wake(turn, hint)
             turn.close()
