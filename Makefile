@@ -4,12 +4,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 OLDEST := .venv/oldest
 
-.PHONY: demo test test-all test-rabbitmq test-oldest lint bench bench-scale servers postgresql rabbitmq
+.PHONY: demo test test-all test-rabbitmq test-oldest lint bench bench-scale servers browser postgresql rabbitmq
 
 demo: .venv/.installed
 	$(BIN)/python examples/demo/run.py
 
-test: lint servers
+test: lint servers browser
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 test-all: test test-rabbitmq test-oldest
@@ -61,7 +61,7 @@ define require
 		$$sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $(3); \
 	elif command -v brew >/dev/null; then \
 		echo "$(1) is missing: installing $(4) with Homebrew."; \
-		brew install $(4) && brew link --force $(4); \
+		brew install $(4) $(if $(findstring --cask,$(4)),,&& brew link --force $(4)); \
 	else \
 		echo "$(1) is missing, and so are apt and Homebrew. Install it, then run make again." >&2; exit 1; \
 	fi
@@ -70,6 +70,9 @@ endef
 servers:
 	$(call require,MariaDB,$(QUEUETY_TEST_MYSQLD) mariadbd mysqld,mariadb-server-core mariadb-client-core,mariadb)
 	$(call require,Redis,redis-server,redis-server,redis)
+
+browser:
+	$(call require,Chromium,chromium chromium-browser google-chrome '/Applications/Google Chrome.app/Contents/MacOS/Google Chrome',chromium,--cask google-chrome)
 
 rabbitmq:
 	$(call require,RabbitMQ,rabbitmq-server,rabbitmq-server,rabbitmq)

@@ -3,7 +3,7 @@
 #   docker compose up --wait
 #   docker compose exec worker python -m examples.onboarding
 #
-# Flower is at http://127.0.0.1:5555.
+# The Workflows tab is at http://127.0.0.1:5555/workflows. Log in as queuety, with the password queuety.
 
 name: queuety
 
@@ -70,7 +70,7 @@ services:
 
   flower:
     <<: *celery
-    command: celery -A queuety_celery flower
+    command: celery -A queuety_celery flower --basic-auth=queuety:queuety
     ports:
       - 127.0.0.1:5555:5555
     healthcheck:
