@@ -14,6 +14,7 @@ _CONDITIONS = {
     "before": "id < :before",
     "key": "id IN (SELECT k.workflow_id FROM {keys} k WHERE k.name = :key AND k.scope >= :dispatch_scopes)",
 }
+_INDEXES = {frozenset({"status"}): "{by_status}", frozenset({"status", "name"}): "{by_name}"}
 _COUNT = Sql("SELECT COUNT(*) FROM {workflows} WHERE status = :status")
 _COUNT_NAMED = Sql(_COUNT.text + " AND name = :name")
 _ROWS = Sql("SELECT id, record, created_at, finished_at FROM {workflows} WHERE id IN [ids] ORDER BY id DESC")
@@ -22,7 +23,8 @@ _ROWS = Sql("SELECT id, record, created_at, finished_at FROM {workflows} WHERE i
 @cache
 def _ids(*filters: str) -> Sql:
     where = " AND ".join(_CONDITIONS[name] for name in filters) or "1 = 1"
-    return Sql(f"SELECT id FROM {{workflows}} WHERE {where} ORDER BY id DESC LIMIT :limit")
+    index = _INDEXES.get(frozenset(filters) - {"before"}, "")
+    return Sql(f"SELECT id FROM {{workflows}} {index} WHERE {where} ORDER BY id DESC LIMIT :limit")
 
 
 def find(

@@ -19,6 +19,9 @@ _MYSQL = {
     "skip_locked": "FOR UPDATE SKIP LOCKED",
     "insert_new": "INSERT IGNORE",
     "at_most": "LIMIT :limit",
+    # Left to choose, MariaDB ignores a bound on the id, and walks to it from one end of the status.
+    "by_status": "FORCE INDEX (`{prefix}workflows_by_status`)",
+    "by_name": "FORCE INDEX (`{prefix}workflows_by_name`)",
 }
 # SQLite has one writer at a time, so it needs no row locks, and its clock is this machine's.
 _SQLITE = dict.fromkeys(_MYSQL, "") | {"now": ":clock", "insert_new": "INSERT OR IGNORE"}
@@ -37,7 +40,8 @@ class Dialect:
     def __init__(self, *, sqlite: bool, prefix: str) -> None:
         self.sqlite = sqlite
         self.offset = 0  # How far a test has moved the clock.
-        self._names = (_SQLITE if sqlite else _MYSQL) | {name: f"`{prefix}{name}`" for name in NAMES}
+        clauses = {name: text.format(prefix=prefix) for name, text in (_SQLITE if sqlite else _MYSQL).items()}
+        self._names = clauses | {name: f"`{prefix}{name}`" for name in NAMES}
         self._rendered: dict[Sql, str] = {}
 
     def render(self, sql: Sql) -> str:
