@@ -8,6 +8,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
+from urllib.error import URLError
+from urllib.request import urlopen
 
 from celery import Celery
 
@@ -15,7 +17,7 @@ from benchmarks.figures import WORKERS
 from benchmarks.scale import steps
 from queuety_celery import Queuety
 from tests.support.processes import Process
-from tests.support.servers import MySQLServer, RedisServer
+from tests.support.servers import HOST, MySQLServer, RedisServer, free_port
 from tests.support.waiting import wait_until
 
 ROOT = Path(__file__).parents[2]
@@ -33,12 +35,11 @@ def open_site():
     with MySQLServer(durable=True) as mysql, RedisServer() as redis, ExitStack() as cleanup:
         broker, database = f"{redis.url}/0", mysql.url(mysql.create_database(DATABASE))
         addresses = {"BENCH_BROKER": broker, "BENCH_DATABASE": database, "BENCH_REPORTS": f"{redis.url}/1"}
-        command = [sys.executable, "-m", "celery", "-A", "benchmarks.scale.worker", "worker", "-c", WORKERS]
-        worker = Process(command, redis.directory / "worker.log", cwd=ROOT, env=os.environ | addresses)
+        worker = _celery(["worker", "-c", WORKERS], redis.directory / "worker.log", addresses)
         cleanup.callback(worker.kill)
         queuety = Queuety(Celery("scale", broker=broker), database_url=database)
         cleanup.callback(queuety.close)
-        site = Site(mysql, redis, worker, queuety)
+        site = Site(mysql, redis, worker, queuety, addresses)
         try:
             site.warm_up()
             yield site
@@ -47,9 +48,41 @@ def open_site():
             raise
 
 
+def _celery(arguments, log_path, variables):
+    command = [sys.executable, "-m", "celery", "-A", "benchmarks.scale.worker", *arguments]
+    return Process(command, log_path, cwd=ROOT, env=os.environ | variables)
+
+
+def megabytes(pid, field):
+    """A process's resident memory: `VmRSS` is now, `VmHWM` the peak. Linux only."""
+    fields = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
+    return int(fields[field].split()[0]) * 1024 / 1e6
+
+
 class Site:
-    def __init__(self, mysql, redis, worker, queuety):
+    def __init__(self, mysql, redis, worker, queuety, addresses):
         self.mysql, self.redis, self.worker, self.queuety = mysql, redis, worker, queuety
+        self.failures_expected_up_to = 0
+        self._addresses = addresses
+
+    @contextmanager
+    def flower(self):
+        """Yield the address of a Flower that has served nothing but its health check."""
+        port = free_port()
+        variables = self._addresses | {"FLOWER_UNAUTHENTICATED_API": "true"}
+        arguments = ["flower", f"--address={HOST}", f"--port={port}"]
+        flower = _celery(arguments, self.redis.directory / "flower.log", variables)
+        address = f"http://{HOST}:{port}"
+
+        def answers():
+            with suppress(URLError), urlopen(f"{address}/healthcheck", timeout=10):
+                return True
+
+        try:
+            flower.wait_until_ready(answers)
+            yield address
+        finally:
+            flower.kill()
 
     def chain(self, length):
         builder = self.queuety.workflow(f"chain{length}")
@@ -80,7 +113,8 @@ class Site:
         """What the workflow's last step reported, or None after `seconds`. Raises if any has failed."""
         if popped := self._reports.blpop(steps.report_key(workflow_id), seconds):
             return Report(*json.loads(popped[1]))
-        if failed := self.queuety.list_workflows(status="failed", limit=1):
+        failed = self.queuety.list_workflows(status="failed", limit=1)
+        if failed and failed[0].workflow_id > self.failures_expected_up_to:
             self.queuety.result(failed[0].workflow_id)
         return None
 
@@ -90,13 +124,12 @@ class Site:
         return value
 
     def memory(self, field):
-        """Megabytes by worker process, the main one too: `VmRSS` is now, `VmHWM` the peak. Linux only."""
+        """Megabytes by worker process, the main one too."""
         sizes = {}
         for status in Path("/proc").glob("[0-9]*/status"):
             with suppress(ProcessLookupError):
                 if os.getpgid(pid := int(status.parent.name)) == self.worker.pid:
-                    fields = dict(line.split(":", 1) for line in status.read_text().splitlines())
-                    sizes[pid] = int(fields[field].split()[0]) * 1024 / 1e6
+                    sizes[pid] = megabytes(pid, field)
         return sizes
 
     @cached_property

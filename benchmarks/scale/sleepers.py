@@ -5,8 +5,9 @@ from statistics import median
 
 from benchmarks.figures import CHAINS
 from benchmarks.scale import steps
+from benchmarks.scale.copies import multiply
 from benchmarks.scale.figure import Figure
-from benchmarks.scale.site import DATABASE, open_site
+from benchmarks.scale.site import open_site
 from tests.support.waiting import wait_until
 
 SLEEPERS, ORIGINAL_TRIOS = 100_000, 100
@@ -14,15 +15,6 @@ ROUNDS = 7
 DELAY, DELAY_SAMPLES = 2, 20
 STAGGER = 0.27  # Leaves the workers idle between samples, and spreads those over a reconciler's period.
 DAY = 86_400
-
-# The tables in which a sleeper has rows, and their columns that hold a workflow's id.
-ID_COLUMNS = {
-    "queuety_workflows": ["id"],
-    "queuety_jobs": ["workflow_id"],
-    "queuety_history": ["workflow_id"],
-    "queuety_joins": ["workflow_id"],
-    "queuety_links": ["workflow_id", "target_id"],
-}
 
 
 def sleepers(scaled):
@@ -66,28 +58,8 @@ def _put_to_sleep(site, count):
         ids.append(in_workflow_wait.dispatch({"target": target}))
     for each in ids:
         wait_until(lambda each=each: site.queuety.workflow_status(each).wait_type, f"workflow {each} to wait")
-    span = ids[-1] - ids[0] + 1
-    offsets = [span * copy for copy in range(1, -(-count // len(ids)))]
-    _copy_rows(site, ids[0], ids[-1], offsets)
-    return [each + max(offsets, default=0) for each in ids[-2:]]
-
-
-def _copy_rows(site, first, last, offsets):
-    with site.mysql.connect(DATABASE, autocommit=False) as connection, connection.cursor() as cursor:
-        for table, shifted in ID_COLUMNS.items():
-            cursor.execute(f"SHOW COLUMNS FROM {table}")
-            # Any other `id` is a serial number, which the server gives.
-            columns = [name for name, *_ in cursor.fetchall() if name != "id" or name in shifted]
-            names = ", ".join(f"`{name}`" for name in columns)
-            values = ", ".join(
-                f"`{name}` + %(offset)s" if name in shifted else f"`{name}`" for name in columns
-            )
-            originals = f"FROM {table} WHERE {shifted[0]} BETWEEN {first} AND {last}"
-            for offset in offsets:
-                cursor.execute(
-                    f"INSERT INTO {table} ({names}) SELECT {values} {originals}", {"offset": offset}
-                )
-            connection.commit()
+    offsets = multiply(site, ids[0], ids[-1], sets=-(-count // len(ids)))
+    return [each + offsets[-1] for each in ids[-2:]]
 
 
 def _what_they_hold(site):

@@ -7,7 +7,7 @@ from functools import cache
 
 import redis
 
-from queuety_celery import current_step, step
+from queuety_celery import PermanentError, current_step, step
 
 
 @step
@@ -18,6 +18,11 @@ def add_key(state):
 @step
 def item(state, value):
     return {"v": value}
+
+
+@step
+def fail(state):
+    raise PermanentError("The card was declined")
 
 
 @step
