@@ -6,8 +6,6 @@ from typing import Any
 
 from ..engine.status import WorkflowSummary
 
-_ENCODER = json.JSONEncoder(indent=2, ensure_ascii=False, default=str)
-
 
 def words(name: str) -> str:
     return name.replace("_", " ").capitalize()
@@ -20,8 +18,10 @@ def clip(text: str, limit: int) -> str:
 
 def as_json(value: Any, limit: int = 2_000) -> str:
     """Encoding stops at the limit, so a large value costs no more than a small one."""
+    flat = isinstance(value, list) and not any(isinstance(item, dict | list) for item in value[:limit])
+    encoder = json.JSONEncoder(indent=None if flat else 2, ensure_ascii=False, default=str)
     text = ""
-    for piece in _ENCODER.iterencode(value):
+    for piece in encoder.iterencode(value):
         text += piece[: limit + 1]
         if len(text) > limit:
             break
