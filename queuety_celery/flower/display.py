@@ -1,7 +1,7 @@
 """Values as short text for a page. The templates escape it."""
 
 import json
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from typing import Any
 
 from ..engine.status import WorkflowSummary
@@ -31,7 +31,14 @@ def as_json(value: Any, limit: int = 2_000) -> str:
 def duration(seconds: float) -> str:
     if seconds < 1:
         return f"{seconds * 1000:.0f} ms"
-    return f"{seconds:.1f} s" if seconds < 60 else str(timedelta(seconds=round(seconds)))
+    for size, unit, part, part_unit in (
+        (86_400, "d", 3_600, "h"),
+        (3_600, "h", 60, "min"),
+        (60, "min", 1, "s"),
+    ):
+        if seconds >= size:
+            return f"{seconds // size:.0f} {unit} {seconds % size // part:.0f} {part_unit}"
+    return f"{seconds:.1f} s"
 
 
 def elapsed(workflow: WorkflowSummary) -> str:

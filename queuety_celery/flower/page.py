@@ -10,12 +10,13 @@ from ..engine.status import WorkflowState, WorkflowSummary
 from ..engine.timeline import TimelineEntry
 from .display import as_json, clip
 
-ENTRIES = 30
 CHILDREN = 10
 LINKS = 30
 STATE_KEYS = 50
 STEPS_IN_FULL = 24
 STEPS_IN_MAP = 500
+_ENTRIES = 30
+_ENTRY_BYTES = 10_000_000
 _STREAM_CHARACTERS = 20_000
 
 
@@ -52,7 +53,9 @@ class WorkflowPage:
 def load(queuety: Queuety, workflow_id: str, older_than: int | None) -> WorkflowPage:
     outline = queuety.workflow_outline(workflow_id)
     assert outline.workflow
-    entries = queuety.workflow_timeline(workflow_id, after=older_than, limit=ENTRIES + 1, newest_first=True)
+    # Entries come with their outputs, each of which may be as large as the state.
+    count = max(3, min(_ENTRIES, _ENTRY_BYTES // (outline.workflow.budget["state_bytes"] + 1)))
+    entries = queuety.workflow_timeline(workflow_id, after=older_than, limit=count + 1, newest_first=True)
     return WorkflowPage(
         outline=outline,
         workflow=outline.workflow,
@@ -60,8 +63,8 @@ def load(queuety: Queuety, workflow_id: str, older_than: int | None) -> Workflow
             (clip(key, 200), as_json(value))
             for key, value in islice(outline.workflow.state.items(), STATE_KEYS)
         ],
-        timeline=_bars(entries[:ENTRIES]),
-        has_older=len(entries) > ENTRIES,
+        timeline=_bars(entries[:count]),
+        has_older=len(entries) > count,
         children=queuety.list_workflows(parent=workflow_id, limit=CHILDREN + 1),
         stream=_stream(queuety, workflow_id),
     )
