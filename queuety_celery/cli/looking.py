@@ -174,7 +174,11 @@ def _event(entry: TimelineEntry) -> tuple[str | Text, ...]:
         entry.attempt and f"attempt {entry.attempt}",
         entry.seconds is not None and f"{entry.seconds:.2f} s",
         entry.error and shortened(str(entry.error)),
-        *(f"{name}={shortened(str(value))}" for name, value in entry.details.items()),
+        *(
+            f"{name}={shortened(str(value))}"
+            for name, value in entry.details.items()
+            if (name, value) != ("role", "step")
+        ),
         entry.data is not None and shortened(output.as_json(entry.data)),
     ]
     return (

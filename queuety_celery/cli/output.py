@@ -74,7 +74,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> None
         return
     *fixed, last = headings
     columns = [
-        *(Column(heading, no_wrap=True, max_width=32) for heading in fixed),
+        *(Column(heading, no_wrap=True, max_width=max(21, out.width // 4)) for heading in fixed),
         Column(last, overflow="fold"),
     ]
     drawn = Table(*columns, box=None, pad_edge=False, header_style="dim")

@@ -195,11 +195,14 @@ def _failure(label: str, error: Failure, full: bool) -> Iterator[Text]:
         item = "" if error.index is None else f", item {error.index}"
         attempts = f", after {plural(error.attempts, 'attempt')}" if error.attempts else ""
         yield _field("In", f"{error.step}{item}{attempts}")
-    trace = (error.traceback or "").rstrip("\n").split("\n") if error.traceback else []
-    for each in trace if full else map(shortened, trace[-_TRACEBACK_LINES:]):
-        yield line((f"  {each}", "dim"))
-    if error.cause:
+    if error.cause:  # The traceback is the cause's.
         yield from _failure("Cause", error.cause, full)
+    elif error.traceback:
+        trace = error.traceback.rstrip("\n").split("\n")
+        if not full:
+            frames = [number for number, each in enumerate(trace) if each.startswith('  File "')]
+            trace = [shortened(each) for each in trace[max(frames, default=0) :][:_TRACEBACK_LINES]]
+        yield from (line((f"  {each}", "dim")) for each in trace)
 
 
 def _streamed(seen: Sighting) -> Iterator[Text]:
