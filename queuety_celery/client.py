@@ -31,7 +31,7 @@ from .engine.timeline import TimelineEntry
 from .engine.turn import not_found
 from .errors import ConfigurationError, DefinitionError, InvalidArgument
 from .settings import Settings, check_names, read_settings
-from .store import chunks, listing
+from .store import listing
 from .store.chunks import Chunk
 from .store.workflows import WorkflowStatus
 
@@ -229,7 +229,7 @@ class Queuety:
     def stream_tail(self, workflow_id: WorkflowId, count: int = 500) -> list[Chunk]:
         """The last chunks so far, at most 500, of the workflow's newest stream. It does not wait."""
         count = checks.count(count, "count", error=InvalidArgument)
-        return self._engine.database.read(lambda tx: chunks.tail(tx, _id(workflow_id), count))
+        return self._read(timeline.stream_tail, _id(workflow_id), count)
 
     def fork_workflow(
         self, workflow_id: WorkflowId, at_step: str | int, *, state: dict[str, Any] | None = None
@@ -257,7 +257,7 @@ class Queuety:
         """How many there are, by status."""
         statuses = (
             [checks.choice(status, WorkflowStatus, "status", error=InvalidArgument)]
-            if status
+            if status is not None
             else WorkflowStatus
         )
         name = None if name is None else checks.name(name, "name", error=InvalidArgument)

@@ -2,6 +2,7 @@
 
 import logging
 import time
+import traceback
 import uuid
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -142,7 +143,7 @@ class TaskRequest:
         try:
             hook(outcome, self._id, self._args, self._kwargs, *info)
         except Exception:  # As in Celery, the outcome stands.
-            log.exception("A hook of %s[%s] failed", self._task.name, self._id)
+            log.error("A hook of %s[%s] failed: %r", self._task.name, self._id, traceback.format_exc())
 
     # Each of these stands in for the task's method of that name, which comes as `own`.
 

@@ -13,7 +13,7 @@ from ..store.workflows import WorkflowStatus
 
 T = TypeVar("T")
 
-# Failed ones first: their links may be all that keeps others.
+# Failed ones first: they may be all that keeps their children and dependencies.
 _FINISHED = (WorkflowStatus.FAILED, WorkflowStatus.CANCELLED, WorkflowStatus.COMPLETED)
 _AIM_SECONDS = 0.025
 _ROWS_PER_WORKFLOW = 8
@@ -39,10 +39,8 @@ class Purge:
                     self._purged += self._timed(partial(purging.remove, ids=ids, cutoff=cutoff))
                     yield from self._sweep()
                 yield self._purged
-            if self._purged - before in (
-                0,
-                found,
-            ):  # Otherwise, what has gone may have freed what was spared.
+            # Go round again only if what has gone may have freed what was spared.
+            if self._purged - before in (0, found):
                 return
 
     def _old(self, cutoff: int) -> Iterator[list[int]]:

@@ -60,6 +60,11 @@ def state_at(engine: Engine, tx: Transaction, workflow_id: int, step: str | int)
     return state
 
 
+def stream_tail(engine: Engine, tx: Transaction, workflow_id: int, count: int) -> list[chunks.Chunk]:
+    Snapshot.load(engine, tx, workflow_id)  # An unknown id is an error, not an empty stream.
+    return chunks.tail(tx, workflow_id, count)
+
+
 def fork(engine: Engine, workflow_id: int, at_step: str | int, changes: object) -> int:
     overrides = codec.prepare_payload(changes, "state")
 
@@ -135,7 +140,7 @@ def _after(
 ) -> tuple[Entry, dict[str, Json], dict[str, Any]]:
     """A step's last completion, with the state and the groups as it left them."""
     names = [each.name for each in snapshot.definition.steps]
-    if isinstance(step, bool) or (step not in names and step not in range(len(names))):
+    if step not in (range(len(names)) if type(step) is int else names):
         raise InvalidArgument(
             f"Workflow {snapshot.workflow.id} has no step {step!r:.80}. "
             f"Its steps are {checks.listing(names)}."

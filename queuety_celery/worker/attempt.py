@@ -81,6 +81,7 @@ class Attempt:
             self._log(logging.INFO, "postponed by %g s", error.seconds)
             return self._commit(partial(calls.postpone, job=self.job, delay=error.seconds))
         if self.runner.host.interrupted(error):
+            self._log(logging.WARNING, "was interrupted by a shutdown, and is handed back")
             self._commit(partial(calls.hand_back, job=self.job))
             raise error
         if self._lost_its_writes(error) and self.job.passes < _MAX_FREE_RERUNS:

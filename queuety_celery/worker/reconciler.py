@@ -9,7 +9,7 @@ from ..engine.gates import Gate
 from ..store import history, lanes, limits, passes
 from ..store.lanes import Expired, Lane
 from ..store.sql import micros
-from ..store.transaction import Transaction
+from ..store.transaction import Hint, Transaction
 from .retention import Retention
 
 log = logging.getLogger("queuety_celery")
@@ -46,8 +46,8 @@ class Reconciler:
         overdue = now - micros(self._grace)
         for queue in {lane.queue for lane in found if lane.phase == "hinted" and lane.first_due <= overdue}:
             self._send_marker(queue, now)
+        self.tend_limits()  # These two come last, because they may wait for a lock.
         self._retention.purge_some(self._period / 4)
-        self.tend_limits()  # Last, because it may wait for a lock.
         return True
 
     @property
@@ -57,19 +57,19 @@ class Reconciler:
     def marker_arrived(self, queue: str, sent_at: int) -> int:
         """Late is not lost. But a queue keeps its order, so a hint that this marker overtook is lost."""
 
-        def resend(tx: Transaction) -> int:
+        def resend(tx: Transaction) -> list[Hint]:
             found = [lane for lane in lanes.lanes(tx) if lane.phase == "hinted" and lane.queue == queue]
             for lane in sorted(found, key=lambda lane: -lane.priority):
                 lost = lanes.overtaken(tx, lane, sent_at, self._grace, _BATCH - len(tx.hints))
                 tx.hints += lanes.mark_hinted(tx, lost, resent=True)
-            for hint in tx.hints:
-                log.info("Workflow %d, %r: re-sending a lost hint", hint.workflow_id, hint.label)
-            return len(tx.hints)
+            return list(tx.hints)
 
         resent = self._database.transact(resend)
-        if resent == _BATCH:  # There may be more. They follow as soon as the workers are through these.
+        for hint in resent:
+            log.info("Workflow %d, %r: re-sending a lost hint", hint.workflow_id, hint.label)
+        if len(resent) == _BATCH:  # There may be more. They follow as soon as the workers are through these.
             self._send_marker(queue, sent_at)
-        return resent
+        return len(resent)
 
     def free_expired_leases(self) -> None:
         for lease in self._database.read(partial(lanes.expired, limit=_TIMERS_PER_PASS)):

@@ -1,21 +1,9 @@
-"""What the database recorded of a cluster's workflow."""
-
-import json
-from types import SimpleNamespace
+"""What the timeline says of a cluster's workflow."""
 
 
 def entries(cluster, workflow_id, event=None):
-    """Oldest first, each with `event`, `position`, `at` (seconds since the epoch) and `details`."""
-    rows = cluster.sql(
-        "SELECT event, position, happened_at, details FROM queuety_history "
-        "WHERE workflow_id = %s ORDER BY id",
-        [workflow_id],
-    )
-    return [
-        SimpleNamespace(event=name, position=position, at=at / 1e6, details=json.loads(details or "{}"))
-        for name, position, at, details in rows
-        if event in (None, name)
-    ]
+    timeline = cluster.queuety.workflow_timeline(workflow_id, limit=100_000)
+    return [entry for entry in timeline if event in (None, entry.event)]
 
 
 def events(cluster, workflow_id):

@@ -104,7 +104,7 @@ def test_a_kill_in_a_fan_out_repeats_only_the_running_items(cluster):
     assert sorted(run.index for run in runs) == sorted(items + stall_on)
     assert len({run.key for run in runs}) == len(items)
     recorded = history.entries(cluster, workflow_id, "item_completed")
-    assert sorted(entry.details["index"] for entry in recorded) == items
+    assert sorted(entry.index for entry in recorded) == items
     assert ledger.count("note") == 1
 
 
@@ -189,6 +189,7 @@ def test_a_kill_in_a_compensation_repeats_only_that_one(cluster):
         "flight",
     ]
     assert car.key != hotel.key == hotel_again.key != flight.key
-    assert [entry.position for entry in history.entries(cluster, workflow_id, "compensated")] == [2, 1, 0]
+    undone = history.entries(cluster, workflow_id, "compensated")
+    assert [entry.step for entry in undone] == ["car", "hotel", "flight"]
     assert history.events(cluster, workflow_id)[-2:] == ["compensated", "hook_completed"]
     assert ledger.count() == 6  # Those four, the stall and the hook.

@@ -135,7 +135,7 @@ def test_a_signal_arrives_as_its_wait_times_out(cluster, flow, race):
     def play(turn):
         workflow_id = waits.dispatch()
         opened = soon(lambda: history.entries(cluster, workflow_id, "waiting"), "the wait to open")
-        due = opened[0].details["until"] / 1e6
+        due = opened[0].details["until"].timestamp()
         time.sleep(max(due - turn.handicap - time.time(), 0))
         sent_at = time.time()
         cluster.queuety.signal(workflow_id, "go", {"number": workflow_id})
@@ -144,7 +144,7 @@ def test_a_signal_arrives_as_its_wait_times_out(cluster, flow, race):
         assert data == {"number": workflow_id}
         assert ledger.labels(workflow_id) == [outcome]
         [stored] = history.entries(cluster, workflow_id, "signal")
-        assert sent_at < due if outcome == "in_time" else stored.at >= due
+        assert sent_at < due if outcome == "in_time" else stored.at.timestamp() >= due
         return outcome == "too_late"
 
     race(play, left="timed out", right="the signal won")
@@ -158,7 +158,7 @@ def test_the_last_two_branches_finish_together(cluster, flow, race):
         assert result(cluster, workflow_id) == {"line": turn.line, "left": True, "right": True}
         assert ledger.labels(workflow_id)[2:] == ["note"]
         first, _last = history.entries(cluster, workflow_id, "item_completed")
-        return first.details["index"] == 0
+        return first.index == 0
 
     race(play, left="the second branch joined", right="the first branch joined")
 

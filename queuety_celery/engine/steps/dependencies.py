@@ -68,7 +68,7 @@ class DependencyKind(Kind[WorkflowWait]):
                 completed = [min(completed, key=lambda each: each.finished_at or 0)]
             return Done(_output(step, turn, [each.id for each in completed]))
         # Those that have ended are locked too, so that a purge cannot take one before it sees our links.
-        workflows.standings(turn.tx, [each.id for each in standings if each.final], lock=True)
+        _check_found(ids, workflows.standings(turn.tx, ids, lock=True))
         self.leave(step, turn)
         add_links(turn, [Link(each, slot, seen.get(each)) for slot, each in enumerate(ids)])
         joins.add(turn.tx, turn.workflow.id, Tally(len(ids), succeeded=len(completed), failed=len(lost)))
@@ -111,9 +111,13 @@ def _read(tx: Transaction, ids: list[int]) -> list[Standing]:
     found = workflows.standings(tx, ids)
     # Whatever can still change is read again under a shared lock: see Turn.close for the other half.
     found |= workflows.standings(tx, [id_ for id_, each in found.items() if not each.final], lock=True)
+    _check_found(ids, found)
+    return [found[each] for each in ids]
+
+
+def _check_found(ids: list[int], found: dict[int, Standing]) -> None:
     if unknown := [each for each in ids if each not in found]:
         raise StepError(f"There is no workflow {checks.listing(unknown)} to wait for.")
-    return [found[each] for each in ids]
 
 
 def _tally_decides(step: WorkflowWait, turn: Turn, subject: int | None) -> bool:
