@@ -64,4 +64,6 @@ class Purge:
         result = self._database.transact(work)
         took = time.monotonic() - began
         self._batch = max(1, min(int(self._batch * _AIM_SECONDS / took), self._batch * 5 // 4 + 1, 500))
+        # At full speed the server's redo log fills, and then every commit on it stalls for a checkpoint.
+        time.sleep(took / 2)
         return result

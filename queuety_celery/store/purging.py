@@ -18,7 +18,7 @@ class Candidate(NamedTuple):
 
 
 _CANDIDATES = Sql("""
-    SELECT id, created_at, finished_at FROM {workflows} WHERE status = :status AND id > :after
+    SELECT id, created_at, finished_at FROM {workflows} {by_status} WHERE status = :status AND id > :after
     ORDER BY id LIMIT :limit
 """)
 _LOCK = Sql("""
