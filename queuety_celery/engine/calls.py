@@ -1,6 +1,6 @@
 """What becomes of a job: which handler it runs, with what, and what its end does to the workflow."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,14 +9,14 @@ import msgspec
 from ..codec import Json
 from ..definition.model import Definition, HandlerRef
 from ..errors import Failure
-from ..store import history, jobs
+from ..store import history, jobs, lanes
 from ..store.jobs import Job, Reason, Role
 from ..store.transaction import Hint, Transaction
 from . import advance, cleanup, control, ending
 from .core import Engine
 from .outcomes import Raised, Returned, Woken
 from .steps import kind_of
-from .turn import Snapshot, Turn
+from .turn import Snapshot, Turn, label_of
 
 
 def handler_of(definition: Definition, job: Job) -> HandlerRef:
@@ -28,11 +28,16 @@ def handler_of(definition: Definition, job: Job) -> HandlerRef:
     return ref
 
 
-def arguments(snapshot: Snapshot, job: Job, tx: Transaction) -> list[str] | None:
+def arguments(snapshot: Snapshot, taken: Sequence[Job], tx: Transaction) -> list[list[str]] | None:
+    """The stored arguments of each of one step's jobs, or None if the step is over."""
+    job = taken[0]
     if job.role in cleanup.ROLES:
-        return cleanup.arguments(snapshot, job, tx)
-    step = snapshot.definition.steps[job.position]
-    return kind_of(step).arguments(step, snapshot, job, tx)
+        found = cleanup.arguments(snapshot, job, tx)
+    else:
+        step = snapshot.definition.steps[job.position]
+        found = kind_of(step).arguments(step, snapshot, taken, tx)
+    # If the job is still ours afterwards, what was read belongs to its step and to no later one.
+    return found if found and jobs.holder_status(tx, job) else None
 
 
 def accept(engine: Engine, definition: Definition, job: Job, value: Any) -> tuple[Json, str | None]:
@@ -73,7 +78,7 @@ def hand_back(turn: Turn, job: Job, *, delay: float = 0, reason: Reason | None =
 
 def postpone(turn: Turn, job: Job, delay: float) -> None:
     hand_back(turn, job, delay=delay, reason="retry")
-    _log(turn, job, history.Event.POSTPONED, {"retry_in": delay})
+    _log(turn.tx, job, history.Event.POSTPONED, {"retry_in": delay})
 
 
 def returned(turn: Turn, event: Returned) -> None:
@@ -84,11 +89,24 @@ def raised(turn: Turn, job: Job, failure: Failure, seconds: float, retry_in: flo
     """Record a failed attempt. `retry_in` is None if it was the last."""
     failure = msgspec.structs.replace(failure, attempts=job.attempts)
     details = {"error": msgspec.to_builtins(failure), "seconds": round(seconds, 6), "retry_in": retry_in}
-    _log(turn, job, history.Event.ATTEMPT_FAILED, details)
+    _log(turn.tx, job, history.Event.ATTEMPT_FAILED, details)
     if retry_in is None:
         _ended(turn, Raised(job, failure))
     else:
         _release(turn, job, retry_in, "retry")
+
+
+def take_back(engine: Engine, tx: Transaction, lease: lanes.Expired) -> Job | None:
+    """Free the job of a worker that has gone silent. Its attempt stays spent."""
+    if not (lanes.seize(tx, lease) and (found := jobs.leased(tx, lease.hint, lease.token))):
+        return None
+    job, workflow = found.job, found.loaded.workflow
+    if job.role is Role.STEP:  # In a burst the row stays as it was at the first step.
+        job.visit, job.position = workflow.visit, workflow.position
+        job.label = label_of(engine.definitions.of(tx, workflow), job.role, job.position)
+    jobs.release(tx, job)
+    _log(tx, job, history.Event.LEASE_LOST, {})
+    return job
 
 
 def wake(turn: Turn, hint: Hint) -> Job | None:
@@ -112,7 +130,7 @@ def wake(turn: Turn, hint: Hint) -> Job | None:
 
 
 def _ended(turn: Turn, event: Returned | Raised) -> None:
-    turn.finish(event.job)
+    turn.finish(event.job, *(each.job for each in (event.earlier if isinstance(event, Returned) else ())))
     if event.job.role in cleanup.ROLES:
         cleanup.record(turn, event)
         ending.wind_down(turn)
@@ -130,6 +148,6 @@ def _release(turn: Turn, job: Job, delay: float, reason: Reason | None) -> None:
         )
 
 
-def _log(turn: Turn, job: Job, event: history.Event, details: dict[str, Any]) -> None:
+def _log(tx: Transaction, job: Job, event: history.Event, details: dict[str, Any]) -> None:
     details = {"role": job.role.value, "index": job.index, "attempt": job.attempts} | details
-    history.append(turn.tx, job.workflow_id, event, job.position, job.visit, details)
+    history.append(tx, job.workflow_id, event, job.position, job.visit, details)

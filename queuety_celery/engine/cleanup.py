@@ -87,10 +87,10 @@ def handler_of(definition: Definition, job: Job) -> HandlerRef | None:
     return definition.on_cancel if job.role is Role.ON_CANCEL else definition.on_failure
 
 
-def arguments(snapshot: Snapshot, job: Job, tx: Transaction) -> list[str] | None:
+def arguments(snapshot: Snapshot, job: Job, tx: Transaction) -> list[list[str]]:
     if job.role is Role.COMPENSATION:
-        return list(parts.inputs(tx, job.workflow_id, [SHARED]).values()) or None
-    return [snapshot.state_text or workflows.state(tx, job.workflow_id)]
+        return [[text] for text in parts.inputs(tx, job.workflow_id, [SHARED]).values()]
+    return [[snapshot.state_text or workflows.state(tx, job.workflow_id)]]
 
 
 def _hook(workflow: Workflow, definition: Definition) -> tuple[HandlerRef | None, Role]:

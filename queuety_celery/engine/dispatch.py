@@ -1,6 +1,7 @@
 """Dispatching workflows on a caller's behalf, in a transaction of our own or in theirs."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, TypeVar
 
 from .. import codec
@@ -39,7 +40,7 @@ def dispatch_many(
 def _transact(engine: Engine, definition: Definition, connection: Any, work: Callable[[Transaction], T]) -> T:
     if not engine.shares_transaction(connection):
         engine.definitions.store(definition)
-        return engine.database.transact(work)
+        return engine.database.transact(partial(_mark_dispatched, work))
     if not engine.database.dialect.sqlite:
         engine.definitions.store(definition)
         return engine.borrower.transact(connection, work)
@@ -49,6 +50,12 @@ def _transact(engine: Engine, definition: Definition, connection: Any, work: Cal
         return work(tx)
 
     return engine.borrower.transact(connection, with_definition)
+
+
+def _mark_dispatched(work: Callable[[Transaction], T], tx: Transaction) -> T:
+    result = work(tx)
+    tx.hints = [hint._replace(dispatched=True) for hint in tx.hints]
+    return result
 
 
 def _start_once(

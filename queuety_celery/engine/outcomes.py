@@ -1,5 +1,6 @@
 """What a step hears, and what it can answer."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +18,7 @@ class Returned:
     value: Json
     goto: str | None = None
     seconds: float = 0.0
+    earlier: Sequence["Returned"] = ()  # The other items of its batch.
 
     @property
     def details(self) -> dict[str, Any]:

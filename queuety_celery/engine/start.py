@@ -64,6 +64,7 @@ def _insert(
     for (workflow, state), insert in zip(batch, inserts, strict=True):
         workflow.id = insert.new_id
         history.append(tx, workflow.id, history.Event.STARTED, data=state)
+    for workflow, _ in batch:  # Apart from the history, so that each table gets one INSERT.
         if workflow.entered and (ref := definition.steps[workflow.position].opening_call):
             jobs.add(tx, new_job(workflow, definition, Role.STEP, CALL, engine.options(ref, definition)))
         else:

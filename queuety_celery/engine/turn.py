@@ -41,7 +41,9 @@ class Snapshot:
 class Taker(Protocol):
     """A worker that may go straight on with the next job, instead of hinting it."""
 
-    def token_for(self, ref: HandlerRef, options: Options) -> int | None: ...
+    token: int | None
+
+    def appetite(self, ref: HandlerRef, options: Options) -> int: ...
 
 
 class Turn:
@@ -52,11 +54,12 @@ class Turn:
         self.workflow = snapshot.workflow
         self.definition = snapshot.definition
         self.taker: Taker | None = None
-        self.taken: Job | None = None
+        self.taken: list[Job] = []
         self.refused: Failure | None = None  # Why a step failed although its handler returned.
         self.still_running: frozenset[int] = frozenset()
         self._record = workflows.encode(self.workflow)
         self._standing = self._how_it_stands()
+        self._listed = self.workflow.status, self.workflow.cleanup, self.workflow.retries
         self._state_changed = False
         self._lock: Statement | None = None
         self._finished: tuple[Job, Statement] | None = None
@@ -76,20 +79,34 @@ class Turn:
         snapshot, record = self.snapshot, workflows.encode(self.workflow)
         if record != self._record or self._state_changed:
             state = snapshot.state_text if self._state_changed else None
-            workflows.save(self.tx, self.workflow, record, snapshot.revision, state)
+            same_standing = (
+                self.workflow.status,
+                self.workflow.cleanup,
+                self.workflow.retries,
+            ) == self._listed
+            workflows.save(
+                self.tx, self.workflow, record, snapshot.revision, state, same_standing=same_standing
+            )
             snapshot.revision += 1
             if self._lock and not self._lock.sent:  # The save takes the same lock and makes the same check.
                 self.tx.supersede(self._lock)
         if self._how_it_stands() != self._standing:
-            # A waiter records its link and then reads us under a shared lock; we hold our lock and then
-            # read the links. So one of the two always sees the other.
-            for waiter_id, queue, priority in links.waiters(self.tx, self.workflow.id):
-                label = f"{self.definition.name}.waiter"
-                wake = Job(
-                    waiter_id, jobs.wake_slot(), 0, 0, Role.LOOK, label, queue, priority, self.workflow.id
-                )
-                jobs.add(self.tx, wake)
+            self._wake_waiters()
         return self
+
+    def _wake_waiters(self) -> None:
+        # A waiter records its link and then reads us under a shared lock; we hold our lock and then read
+        # the links. So one of the two always sees the other.
+        if self._lock and not self._lock.sent and not self.workflow.parent_id:
+            # Most have no waiter. Betting on that saves a round trip; if wrong, the turn is made afresh.
+            return links.expect_no_waiters(self.tx, self.workflow.id)
+        label = f"{self.definition.name}.waiter"
+        for waiter_id, queue, priority in links.waiters(self.tx, self.workflow.id):
+            jobs.add(
+                self.tx,
+                Job(waiter_id, jobs.wake_slot(), 0, 0, Role.LOOK, label, queue, priority, self.workflow.id),
+            )
+        return None
 
     def _how_it_stands(self) -> tuple[object, ...]:
         return self.workflow.outcome, self.workflow.retries, self.workflow.cleanup in ("draining", "running")
@@ -139,9 +156,9 @@ class Turn:
             self.tx, self.workflow.id, event, self.workflow.position, self.workflow.visit, details, data
         )
 
-    def finish(self, job: Job) -> None:
+    def finish(self, job: Job, *others: Job) -> None:
         """Remove a job. Unless its lease is still held, `Conflict` ends the turn."""
-        self._finished = job, jobs.finish(self.tx, job)
+        self._finished = job, jobs.finish(self.tx, job, *others)
         if not self._lock:  # Read afresh, the workflow may have moved on. Find out before acting on the job.
             self.tx.flush()
 
@@ -153,20 +170,14 @@ class Turn:
         *,
         place: tuple[int, int] | None = None,
         since: int | None = None,
-        only_if_taken: bool = False,
-    ) -> bool:
+    ) -> None:
         """Add a job that runs a handler. `place` is its visit and position, if not the current ones."""
         if slot in self.still_running:
-            return True
+            return
         options = self.engine.options(ref, self.definition)
-        token = None
-        if self.taker and not self.taken and not self.workflow.paused:
-            token = self.taker.token_for(ref, options)
-        if only_if_taken and not token:
-            return False
         job = new_job(self.workflow, self.definition, role, slot, options, place)
-        if token:
-            self.taken, job.token, job.attempts = job, token, 1
+        if self._appetite(ref, options):
+            self._lease(job)
         lease = self.engine.settings.lease_seconds
         if self._finished and not self._finished[1].sent and self._finished[0].slot == slot:
             jobs.succeed(self.tx, self._finished[0], job, lease)
@@ -174,7 +185,26 @@ class Turn:
             self._finished = None
         else:
             jobs.add(self.tx, job, since=since, lease=lease)
-        return True
+
+    def take(self, ref: HandlerRef, slots: range) -> int:
+        """Add as many of these items as the worker wants to go straight on with, and say how many."""
+        options = self.engine.options(ref, self.definition)
+        wanted = slots[: self._appetite(ref, options)]
+        for slot in wanted[:1] if self.workflow.deadline else wanted:
+            self._lease(job := new_job(self.workflow, self.definition, Role.ITEM, slot, options))
+            jobs.add(self.tx, job, lease=self.engine.settings.lease_seconds)
+        return len(self.taken) if wanted else 0
+
+    def _appetite(self, ref: HandlerRef, options: Options) -> int:
+        return (
+            self.taker.appetite(ref, options)
+            if self.taker and not (self.taken or self.workflow.paused)
+            else 0
+        )
+
+    def _lease(self, job: Job) -> None:
+        job.token, job.attempts = self.taker.token if self.taker else None, 1
+        self.taken.append(job)
 
     def wake(
         self,
@@ -206,11 +236,15 @@ def new_job(
 ) -> Job:
     visit, position = place or (workflow.visit, workflow.position)
     options = options or definition.defaults
+    label = label_of(definition, role, position)
+    return Job(workflow.id, slot, visit, position, role, label, options.queue or "", RANKS[options.priority])
+
+
+def label_of(definition: Definition, role: Role, position: int) -> str:
     what = (
         role if role in (Role.ON_CANCEL, Role.ON_FAILURE, Role.DEADLINE) else definition.step_name(position)
     )
-    label = f"{definition.name}.{what or 'end'}"
-    return Job(workflow.id, slot, visit, position, role, label, options.queue or "", RANKS[options.priority])
+    return f"{definition.name}.{what or 'end'}"
 
 
 def not_found(workflow_id: object) -> WorkflowNotFound:

@@ -14,10 +14,11 @@ from ..errors import ConfigurationError, DatabaseUnavailable
 from ..processes import PerProcess
 from ..settings import Settings
 from . import history, schema
+from .batching import BatchedReads, BatchedTransaction
 from .connections import open_pools, parse_url
 from .faults import Conflict, Fault, classify, driver_error
 from .sql import Dialect
-from .transaction import BatchedReads, BatchedTransaction, Hint, Transaction
+from .transaction import Hint, Transaction
 
 T = TypeVar("T")
 log = logging.getLogger("queuety_celery")

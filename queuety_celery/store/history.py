@@ -38,10 +38,13 @@ class Entry(NamedTuple):
     data: str | None
 
 
-_APPEND = Sql("""
+_APPEND = Sql(
+    """
     INSERT INTO {history} (workflow_id, transaction_id, happened_at, event, position, visit, details, data)
     VALUES (:workflow_id, :transaction_id, {now}, :event, :position, :visit, :details, :data)
-""")
+""",
+    merges=True,
+)
 _SIZES = Sql("""
     SELECT id, LENGTH(data) FROM {history}
     WHERE workflow_id = :workflow_id AND id > :after

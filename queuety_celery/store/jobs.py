@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, Literal, NamedTuple
 
+from .. import codec
 from .sql import SECOND, Sql, micros, unpack
 from .transaction import Hint, Row, Statement, Transaction
 from .workflows import Loaded, decode
@@ -54,10 +55,15 @@ class Job:
     retries: int = 0  # How many of its attempts ended in a retry that the handler itself asked for.
     token: int | None = None
     was_held: bool = False  # A limit has called it up, and keeps a place for it.
+    has_progress: bool = False
 
     @property
     def index(self) -> int | None:
         return self.slot if self.slot >= 0 else None
+
+    @property
+    def pristine(self) -> bool:
+        return self.attempts == 1 and not (self.passes or self.retries or self.was_held or self.has_progress)
 
     def hint(self, delay: float = 0.0) -> Hint:
         return Hint(self.workflow_id, self.slot, self.visit, self.queue, self.label, delay)
@@ -79,20 +85,25 @@ class Live(NamedTuple):
 
 
 _JOB = "workflow_id = :workflow_id AND slot = :slot"
-_HELD = _JOB + " AND token = :token AND visit = :visit"
+_HELD = _JOB + " AND token = :token"
 _FREE = "token = NULL, lease_until = NULL, resends = 0, hinted_at = {now}"
-_COLUMNS = (
-    "j.position, j.role, j.label, j.queue, j.priority, j.subject, j.attempts, j.passes, j.retries, j.reason"
-)
+# Each column of a result costs the driver more than a number in a JSON array does.
+_COLUMNS = """
+    JSON_ARRAY(j.position, j.role, j.priority, j.subject, j.attempts, j.passes, j.retries, j.reason,
+               {now} - j.due_at, %s), j.label, j.queue
+"""
 
-_INSERT = Sql("""
+_INSERT = Sql(
+    """
     INSERT INTO {jobs} (workflow_id, slot, visit, position, role, subject, label, queue, priority,
                         phase, due_at, hinted_at, attempts, token, lease_until)
     VALUES (:workflow_id, :slot, :visit, :position, :role, :subject, :label, :queue, :priority,
             :phase, COALESCE(:due_at, {now}), {now}, :attempts, :token, {now} + :lease)
-""")
+""",
+    merges=True,
+)
 _SUCCEED = (
-    "UPDATE {jobs} SET visit = :next_visit, position = :position, role = :role, label = :label, "
+    "UPDATE {jobs} SET visit = :visit, position = :position, role = :role, label = :label, "
     "priority = :priority, passes = 0, retries = 0, reason = NULL, progress = NULL, "
 )
 _SUCCEED_LEASED = Sql(_SUCCEED + "attempts = 1, lease_until = {now} + :lease WHERE " + _HELD)
@@ -106,15 +117,22 @@ _CLAIM = Sql(f"""
     WHERE {_JOB} AND visit = :visit AND phase IN ('timed', 'hinted') AND due_at <= {{now}}
 """)
 _CLAIMED = f"""
-    SELECT {_COLUMNS}, {{now}} - j.due_at, w.record, w.revision %s
+    SELECT {_COLUMNS % "w.revision"}, w.record %s
     FROM {{jobs}} j JOIN {{workflows}} w ON w.id = j.workflow_id WHERE {_HELD}
 """
 _CLAIMED_CALL, _CLAIMED_ITEM = Sql(_CLAIMED % ", w.state"), Sql(_CLAIMED % "")
-_DUE_WAKE = Sql(f"SELECT {_COLUMNS} FROM {{jobs}} j WHERE {_JOB} AND visit = :visit AND due_at <= {{now}}")
+_DUE_WAKE = Sql(
+    f"SELECT {_COLUMNS % 0} FROM {{jobs}} j WHERE {_JOB} AND visit = :visit AND due_at <= {{now}}"
+)
 _FINISH = Sql("DELETE FROM {jobs} WHERE " + _HELD)
+_FINISH_ALL = Sql(
+    "DELETE FROM {jobs} WHERE workflow_id = :workflow_id AND slot IN [slots] AND token = :token"
+)
+_STILL_HELD = Sql("SELECT 1 FROM {jobs} WHERE " + _HELD + " {for_share}")
 _RELEASE = Sql(f"""
     UPDATE {{jobs}}
-    SET phase = :phase, due_at = COALESCE(:due_at, due_at), reason = :reason, attempts = :attempts,
+    SET visit = :visit, position = :position, label = :label,
+        phase = :phase, due_at = COALESCE(:due_at, due_at), reason = :reason, attempts = :attempts,
         passes = :passes, retries = :retries, queue = :queue, priority = :priority, {_FREE}
     WHERE {_HELD}
 """)
@@ -172,15 +190,15 @@ def add(
 
 
 def succeed(tx: Transaction, finished: Job, job: Job, lease: float) -> None:
-    """Finish one job and add the next in a single fenced write, by reusing the row."""
-    if job.token:
-        tx.expect(
-            _SUCCEED_LEASED, **_identity(finished), **_purpose(job), next_visit=job.visit, lease=micros(lease)
-        )
-    else:
-        queue = job.queue.encode()
-        tx.expect(_SUCCEED_HINTED, **_identity(finished), **_purpose(job), next_visit=job.visit, queue=queue)
+    """Finish one job and add the next in a single fenced statement, by reusing the row."""
+    if not job.token:
+        tx.expect(_SUCCEED_HINTED, **_identity(finished), **_purpose(job), queue=job.queue.encode())
         tx.hints.append(job.hint())
+    elif finished.role is job.role is Role.STEP and finished.priority == job.priority and finished.pristine:
+        # Only its place would change, and the workflow's row says that. Whoever ends the lease writes it.
+        tx.expect(_STILL_HELD, **_identity(finished))
+    else:
+        tx.expect(_SUCCEED_LEASED, **_identity(finished), **_purpose(job), lease=micros(lease))
 
 
 def claim(tx: Transaction, hint: Hint, token: int, lease: float) -> Statement:
@@ -191,17 +209,27 @@ def claim(tx: Transaction, hint: Hint, token: int, lease: float) -> Statement:
 
 
 def claimed(hint: Hint, token: int, row: Row) -> Claimed:
-    lateness, record, revision, *state = row[10:]
+    job, lateness, revision = _job(hint, row, token)
+    record, *state = row[3:]
     loaded = Loaded(decode(hint.workflow_id, record), revision, unpack(state[0]) if state else None)
-    return Claimed(_job(hint, row, token), lateness / SECOND, loaded)
+    return Claimed(job, lateness / SECOND, loaded)
+
+
+def leased(tx: Transaction, hint: Hint, token: int) -> Claimed | None:
+    row = tx.row(_CLAIMED_ITEM, workflow_id=hint.workflow_id, slot=hint.slot, token=token)
+    return claimed(hint, token, row) if row else None
 
 
 def due_wake(tx: Transaction, hint: Hint) -> Job | None:
     row = tx.row(_DUE_WAKE, workflow_id=hint.workflow_id, slot=hint.slot, visit=hint.visit)
-    return _job(hint, row, None) if row else None
+    return _job(hint, row, None)[0] if row else None
 
 
-def finish(tx: Transaction, job: Job) -> Statement:
+def finish(tx: Transaction, job: Job, *others: Job) -> Statement:
+    """`others` must be of the same workflow, under the same token."""
+    if others:
+        slots = [each.slot for each in (job, *others)]
+        return tx.expect(_FINISH_ALL, len(slots), workflow_id=job.workflow_id, slots=slots, token=job.token)
     return tx.expect(_FINISH, **_identity(job))
 
 
@@ -224,7 +252,7 @@ def release(
         passes=job.passes,
         retries=job.retries,
         queue=job.queue.encode(),
-        priority=job.priority,
+        **_purpose(job),
     )
     if not phase:
         tx.hints.append(job.hint(delay))
@@ -239,6 +267,7 @@ def renew(tx: Transaction, job: Job, lease: float) -> bool:
 
 def fence(tx: Transaction, job: Job, progress: str | None = None) -> None:
     """Make the rest of the transaction conditional on the lease."""
+    job.has_progress |= progress is not None
     tx.expect(_FENCE, **_identity(job), progress=progress)
 
 
@@ -255,7 +284,13 @@ def delete(tx: Transaction, workflow_id: int, slot: int, *, spare_leased: bool =
 def call_up(tx: Transaction, job: Job, at: int) -> None:
     """Say when a job that waits for a limit is due."""
     delay = max(at - tx.now, 0) / SECOND
-    tx.run(_CALL_UP, **_identity(job), phase="timed" if delay else "hinted", due_at=max(at, tx.now))
+    tx.run(
+        _CALL_UP,
+        **_identity(job),
+        visit=job.visit,
+        phase="timed" if delay else "hinted",
+        due_at=max(at, tx.now),
+    )
     tx.hints.append(job.hint(delay))
 
 
@@ -280,27 +315,25 @@ def live(tx: Transaction, workflow_id: int, limit: int = 2**31) -> list[Live]:
 
 
 def _identity(job: Job) -> dict[str, Any]:
-    return {"workflow_id": job.workflow_id, "slot": job.slot, "visit": job.visit, "token": job.token}
+    return {"workflow_id": job.workflow_id, "slot": job.slot, "token": job.token}
 
 
 def _purpose(job: Job) -> dict[str, Any]:
     label = job.label.encode()
-    return {"position": job.position, "role": job.role.value, "label": label, "priority": job.priority}
+    return {
+        "visit": job.visit,
+        "position": job.position,
+        "role": job.role.value,
+        "label": label,
+        "priority": job.priority,
+    }
 
 
-def _job(hint: Hint, row: Row, token: int | None) -> Job:
-    position, role, label, queue, priority, subject, attempts, passes, retries, reason = row[:10]
-    return Job(
-        *hint[:3],
-        position,
-        Role(role),
-        label.decode(),
-        queue.decode(),
-        priority,
-        subject,
-        attempts,
-        passes,
-        retries,
-        token,
-        reason == "limit",
+def _job(hint: Hint, row: Row, token: int | None) -> tuple[Job, int, int]:
+    """The job, its lateness, and its workflow's revision."""
+    position, role, priority, subject, attempts, passes, retries, reason, lateness, revision = codec.loads(
+        row[0]
     )
+    job = Job(*hint[:3], position, Role(role), row[1].decode(), row[2].decode(), priority, subject, attempts)
+    job.passes, job.retries, job.token, job.was_held = passes, retries, token, reason == "limit"
+    return job, lateness, revision

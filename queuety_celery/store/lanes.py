@@ -23,8 +23,6 @@ class Lane(NamedTuple):
 class Expired(NamedTuple):
     hint: Hint
     token: int
-    position: int
-    attempts: int
 
 
 _HINT = "workflow_id, slot, visit, queue, label, due_at"
@@ -45,7 +43,7 @@ _URGENT = Sql(f"""
     ORDER BY due_at LIMIT 1
 """)
 _EXPIRED = Sql(f"""
-    SELECT {_HINT}, token, position, attempts FROM {{jobs}}
+    SELECT {_HINT}, token FROM {{jobs}}
     WHERE phase = 'leased' AND lease_until < {{now}} LIMIT :limit
 """)
 _READ = Sql("SELECT phase, token, lease_until < {now} FROM {jobs} WHERE " + _JOB)
@@ -56,7 +54,7 @@ _LOCK_WAITING = Sql(f"""
 """)
 _MARK_HINTED = Sql(f"""
     UPDATE {{jobs}}
-    SET phase = 'hinted', token = NULL, lease_until = NULL, resends = resends + :resent,
+    SET phase = 'hinted', resends = resends + :resent,
         hinted_at = CASE WHEN due_at > {{now}} THEN due_at ELSE {{now}} END
     WHERE {_JOB}
 """)
@@ -90,22 +88,18 @@ def most_urgent(tx: Transaction, queue: str, priorities: Iterable[int]) -> Hint 
 
 
 def expired(tx: Transaction, limit: int) -> list[Expired]:
-    return [Expired(_hint(row), *row[6:]) for row in tx.rows(_EXPIRED, limit=limit)]
+    return [Expired(_hint(row), row[6]) for row in tx.rows(_EXPIRED, limit=limit)]
 
 
-def free(tx: Transaction, lease: Expired) -> bool:
-    """Take back a lease, unless it was renewed or finished meanwhile."""
+def seize(tx: Transaction, lease: Expired) -> bool:
+    """Lock the job of an expired lease, unless it was renewed or finished meanwhile."""
     job = {"workflow_id": lease.hint.workflow_id, "slot": lease.hint.slot}
     still_expired = ("leased", lease.token, 1)
     if tx.row(_READ, **job) != still_expired:
         return False
     # Before the lock, because a worker that froze in its handler's transaction may hold the job's row.
     sessions.kill(tx, lease.token)
-    if tx.row(_LOCK, **job) != still_expired:
-        return False
-    tx.run(_MARK_HINTED, **job, resent=0)
-    tx.hints.append(lease.hint)
-    return True
+    return tx.row(_LOCK, **job) == still_expired
 
 
 def mark_hinted(tx: Transaction, hints: Sequence[Hint], *, resent: bool) -> list[Hint]:

@@ -65,6 +65,10 @@ def clear(tx: Transaction, workflow_id: int) -> None:
     tx.run(_CLEAR, workflow_id=workflow_id)
 
 
+def expect_no_waiters(tx: Transaction, target_id: int) -> None:
+    tx.expect(_WAITERS, 0, target_id=target_id)
+
+
 def waiters(tx: Transaction, target_id: int) -> list[tuple[int, str, int]]:
     """Each waiter's id, queue and priority."""
     return [

@@ -29,8 +29,10 @@ _SQLITE = dict.fromkeys(_MYSQL, "") | {"now": ":clock", "insert_new": "INSERT OR
 class Sql:
     """A statement with `{table}` and `{clause}` names, `:parameters`, and `[lists]` of integers."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, *, merges: bool = False) -> None:
+        """`merges`: an INSERT whose results nobody reads, so that several in a row can be one."""
         self.text = " ".join(text.split())
+        self.more_values = Sql(self.text.partition(" VALUES ")[2]) if merges else None
         self.reads = self.text.startswith("SELECT")
         self.lists: list[str] = re.findall(r"\[(\w+)]", self.text)
 

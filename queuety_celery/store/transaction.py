@@ -13,17 +13,12 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ..errors import UnstorableValue
-from .faults import Conflict, mysql_code
+from .faults import Conflict
 from .sql import Dialect, Sql
 
 Row = tuple[Any, ...]
 
 _NOW = Sql("SELECT {now}")
-_MAX_BATCH = 512 * 1024
-# Overflows if the statement before it matched no row. The server then drops the rest of the batch,
-# and with it the COMMIT.
-_GUARD = ";SET @queuety_guard = 9223372036854775807 + (ROW_COUNT() < 1)"
-_OUT_OF_RANGE = 1690
 
 
 class Hint(NamedTuple):
@@ -35,6 +30,7 @@ class Hint(NamedTuple):
     queue: str = ""
     label: str = ""
     delay: float = 0.0
+    dispatched: bool = False  # It is for the first job of a workflow that a caller has just dispatched.
 
 
 @dataclass(slots=True, eq=False)
@@ -43,8 +39,9 @@ class Statement:
 
     sql: Sql
     parameters: dict[str, Any]
-    guarded: bool = False
+    expected: int | None = None
     sent: bool = False
+    size: int = 0
     rows: Sequence[Row] = ()
     count: int = 0
     new_id: int = 0
@@ -68,9 +65,12 @@ class Transaction:
         self._queued.append(statement := Statement(sql, parameters))
         return statement
 
-    def expect(self, sql: Sql, **parameters: Any) -> Statement:
-        """Queue a statement that must match a row. If it matches none, `Conflict` ends the transaction."""
-        self._queued.append(statement := Statement(sql, parameters, guarded=True))
+    def expect(self, sql: Sql, count: int = 1, /, **parameters: Any) -> Statement:
+        """Queue a statement that must match `count` rows, or else `Conflict` ends the transaction.
+
+        For a SELECT that is 0 or 1, and its rows are not kept.
+        """
+        self._queued.append(statement := Statement(sql, parameters, count))
         return statement
 
     def supersede(self, earlier: Statement) -> None:
@@ -95,7 +95,9 @@ class Transaction:
     def insert_many(self, sql: Sql, rows: Iterable[dict[str, Any]]) -> None:
         """The driver joins the rows into statements of a safe size."""
         self.flush()
-        if listed := [self._checked(row) for row in rows]:
+        if listed := list(rows):
+            for row in listed:
+                self._measure(row)
             self._cursor.executemany(self.dialect.render(sql), listed)
 
     @cached_property
@@ -107,6 +109,8 @@ class Transaction:
         for statement in self._take_queued():
             self._cursor.execute(*self.dialect.bind(statement.sql, statement.parameters))
             self._collect(statement)
+            if statement.expected not in (None, statement.count):
+                raise Conflict
 
     def commit(self) -> None:
         self.flush()
@@ -117,12 +121,12 @@ class Transaction:
         queued, self._queued = self._queued, []
         for statement in queued:
             statement.sent = True
-            self._checked(statement.parameters)
+            statement.size = self._measure(statement.parameters)
         return queued
 
-    def _checked(self, parameters: dict[str, Any]) -> dict[str, Any]:
-        self.check_fits(sum([len(value) for value in parameters.values() if type(value) is str]))
-        return parameters
+    def _measure(self, parameters: dict[str, Any]) -> int:
+        self.check_fits(size := sum([len(value) for value in parameters.values() if type(value) is str]))
+        return size
 
     def check_fits(self, size: int) -> None:
         # The server answers an oversized packet by hanging up, which would be retried for ever.
@@ -138,71 +142,3 @@ class Transaction:
             statement.count = len(statement.rows)
         else:
             statement.count, statement.new_id = self._cursor.rowcount, self._cursor.lastrowid
-        if statement.guarded and not statement.count:
-            raise Conflict
-
-
-class BatchedTransaction(Transaction):
-    """Sends what is queued as one packet. The connection must allow multiple statements."""
-
-    def flush(self) -> None:
-        self._send(self._take_queued())
-
-    def commit(self) -> None:
-        # A guarded read is judged here, not by the server, so it cannot travel with the COMMIT.
-        if any(statement.guarded and statement.sql.reads for statement in self._queued):
-            self.flush()
-        self._send(self._take_queued(), commit=True)
-
-    def _send(self, statements: list[Statement], *, commit: bool = False) -> None:
-        batch: list[Statement] = []
-        texts: list[str] = []
-        size = 0
-        for statement in statements:
-            text = self._cursor.mogrify(*self.dialect.bind(statement.sql, statement.parameters))
-            if batch and size + len(text) > _MAX_BATCH:
-                self._round_trip(batch, texts)
-                batch, texts, size = [], [], 0
-            batch.append(statement)
-            texts.append(text + _GUARD if statement.guarded and not statement.sql.reads else text)
-            size += len(text)
-        if commit:
-            self.committing = True
-            texts.append("COMMIT")
-        if texts:
-            self._round_trip(batch, texts)
-
-    def _round_trip(self, batch: list[Statement], texts: list[str]) -> None:
-        try:
-            self._cursor.execute(";".join(texts))
-            for statement in batch:
-                self._collect(statement)
-                if statement.guarded and not statement.sql.reads:
-                    self._cursor.nextset()
-                self._cursor.nextset()
-        except Conflict:
-            self._drain()
-            raise
-        except Exception as error:
-            if mysql_code(error) == _OUT_OF_RANGE:
-                raise Conflict from None
-            raise
-
-    def _drain(self) -> None:
-        """Read what is left of a batch after a conflict. That includes the error of its guard."""
-        try:
-            while self._cursor.nextset():
-                pass
-        except Exception as error:
-            if mysql_code(error) != _OUT_OF_RANGE:
-                raise
-
-
-class BatchedReads(BatchedTransaction):
-    """Ends its transaction within each round trip, so that no closing one is needed."""
-
-    def flush(self) -> None:
-        if self._queued:
-            self._send(self._take_queued(), commit=True)
-
-    commit = flush

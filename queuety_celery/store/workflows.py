@@ -134,6 +134,10 @@ _SAVE = Sql("""
         finished_at = CASE WHEN :ended THEN COALESCE(finished_at, {now}) END
     WHERE id = :id AND revision = :revision
 """)
+_SAVE_IN_PLACE = Sql("""
+    UPDATE {workflows} SET revision = revision + 1, record = :record, state = COALESCE(:state, state)
+    WHERE id = :id AND revision = :revision
+""")
 _READ = Sql("SELECT record, revision FROM {workflows} WHERE id = :id")
 _LOCK = Sql(_READ.text + " {for_update}")
 _LOCK_AT = Sql("SELECT 1 FROM {workflows} WHERE id = :id AND revision = :revision {for_update}")
@@ -172,19 +176,25 @@ def insert(tx: Transaction, workflow: Workflow, name: str, state: str, bound: st
 
 
 def save(
-    tx: Transaction, workflow: Workflow, record: dict[str, Any], revision: int, state: str | None
+    tx: Transaction,
+    workflow: Workflow,
+    record: dict[str, Any],
+    revision: int,
+    state: str | None,
+    *,
+    same_standing: bool,
 ) -> None:
-    tx.expect(
-        _SAVE,
-        id=workflow.id,
-        revision=revision,
-        record=codec.dumps(record),
-        state=state and pack(state),
-        status=workflow.status.value,
-        cleanup=workflow.cleanup,
-        retries=workflow.retries,
-        ended=workflow.outcome is not None,
-    )
+    row = {
+        "id": workflow.id,
+        "revision": revision,
+        "record": codec.dumps(record),
+        "state": state and pack(state),
+    }
+    if same_standing:
+        tx.expect(_SAVE_IN_PLACE, **row)
+    else:
+        standing = {"status": workflow.status.value, "cleanup": workflow.cleanup, "retries": workflow.retries}
+        tx.expect(_SAVE, **row, **standing, ended=workflow.outcome is not None)
 
 
 def load(tx: Transaction, workflow_id: int, *, lock: bool) -> Loaded | None:

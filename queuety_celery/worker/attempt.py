@@ -59,19 +59,25 @@ class Attempt:
         self._unchanged: Snapshot | None = snapshot  # The first commit uses it up, even if that fails.
         self._ending = threading.Lock()  # Taken by whichever comes first: the handler's end or its deadline.
 
-    def run(self, arguments: list[str], burst: Burst | None) -> Turn | None:
+    def call(self, arguments: list[str]) -> Returned | BaseException:
+        try:
+            return self._accept(self._call(arguments))
+        except BaseException as error:
+            return error
+
+    def conclude(self, result: Returned | BaseException, burst: Burst | None) -> Turn | None:
         """Returns the committed turn, which may hold the next job; or None if the lease was lost."""
         try:
-            try:
-                returned = self._accept(self._call(arguments))
-            except BaseException as error:
-                return self._did_not_return(error)
-            try:
-                return self._succeed(returned, burst)
-            except (StepError, UnstorableValue, WritesLost) as error:  # No other is the handler's doing.
-                return self._did_not_return(error)
+            return (
+                self._succeed(result, burst) if isinstance(result, Returned) else self._did_not_return(result)
+            )
+        except (StepError, UnstorableValue, WritesLost) as error:  # No other is the handler's doing.
+            return self._did_not_return(error)
         finally:
             self._discard_writes()
+
+    def log_success(self) -> None:
+        self._log(logging.INFO, "succeeded in %.3f s", self.seconds)
 
     def _did_not_return(self, error: BaseException) -> Turn | None:
         self._discard_writes()
@@ -132,7 +138,7 @@ class Attempt:
 
     def _accept(self, value: Any) -> Returned:
         definition = self.snapshot.definition
-        self.runner.note_duration(calls.handler_of(definition, self.job), self.seconds)
+        self.runner.paces.note(calls.handler_of(definition, self.job), self.seconds)
         return Returned(self.job, *calls.accept(self.engine, definition, self.job, value), self.seconds)
 
     def _succeed(self, event: Returned, burst: Burst | None) -> Turn | None:
@@ -141,7 +147,7 @@ class Attempt:
         else:
             turn = self._commit(lambda turn: calls.returned(turn, event), burst)
         if turn:
-            self._log(logging.INFO, "succeeded in %.3f s", self.seconds)
+            self.log_success()
         return turn
 
     def _commit(self, change: Callable[[Turn], None], burst: Burst | None = None) -> Turn | None:

@@ -7,11 +7,35 @@ from dataclasses import dataclass
 from ..definition.model import HandlerRef
 from ..definition.options import Options
 
+_BATCH_SECONDS = 0.004
+_MAX_BATCH = 48
+
+
+class Paces:
+    """How long this process has seen each handler take."""
+
+    def __init__(self, burst_seconds: float) -> None:
+        self._burst_seconds = burst_seconds
+        self._seconds: dict[str, float] = {}
+
+    def note(self, ref: HandlerRef, seconds: float) -> None:
+        if seconds >= self._burst_seconds:
+            self._seconds.pop(ref.name, None)
+        else:  # A slow run counts at once, and trust comes back by degrees.
+            self._seconds[ref.name] = max(seconds, 0.8 * self._seconds.get(ref.name, _BATCH_SECONDS))
+
+    def is_quick(self, ref: HandlerRef) -> bool:
+        return ref.name in self._seconds
+
+    def batch_size(self, ref: HandlerRef) -> int:
+        seconds = max(self._seconds.get(ref.name, _BATCH_SECONDS), _BATCH_SECONDS / _MAX_BATCH)
+        return max(int(_BATCH_SECONDS / seconds), 1)
+
 
 @dataclass(slots=True)
 class Burst:
     until: float
-    quick_handlers: set[str]
+    paces: Paces
     stopping: Callable[[], bool]
     queue: str = ""
     token: int | None = None
@@ -20,9 +44,11 @@ class Burst:
     def open(self) -> bool:
         return time.monotonic() < self.until and not self.stopping()
 
-    def suits(self, ref: HandlerRef, options: Options) -> bool:
-        plain = not options.timeout and not options.limited
-        return plain and ref.name in self.quick_handlers and (options.queue or "") == self.queue
-
-    def token_for(self, ref: HandlerRef, options: Options) -> int | None:
-        return self.token if self.suits(ref, options) and self.open else None
+    def appetite(self, ref: HandlerRef, options: Options) -> int:
+        """How many jobs of this handler the worker would take now."""
+        if options.timeout or options.limited or (options.queue or "") != self.queue:
+            return 0
+        if not (self.paces.is_quick(ref) and self.open):
+            return 0
+        # A death spends an attempt of every job in a batch, so each must have one to spare.
+        return self.paces.batch_size(ref) if options.attempts > 1 else 1

@@ -6,6 +6,7 @@ import logging
 import math
 import time
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from ..definition.options import RANKS
@@ -14,7 +15,6 @@ from ..engine.turn import Snapshot, Turn
 from ..errors import Failure, StepError, WorkerLost
 from ..store import jobs
 from ..store.database import FOR_EVER
-from ..store.transaction import Transaction
 from .attempt import Attempt
 from .burst import Burst
 from .commits import pass_on
@@ -48,7 +48,7 @@ class Execution:
         if not self._admit(attempt, arguments):
             return None
         self.ran = True
-        return attempt.run(arguments, None if self._lease.limit else burst)
+        return attempt.conclude(attempt.call(arguments), None if self._lease.limit else burst)
 
     @property
     def failure(self) -> Failure | None:
@@ -95,20 +95,15 @@ class Execution:
         job = self._job
         if job.was_held or not calls.in_window(self._snapshot.definition, job):
             return True
-        quick = self._runner.is_quick(self._ref)
+        quick = self._runner.paces.is_quick(self._ref)
         return self._runner.commit(job, None, lambda turn: calls.claimed(turn, job, quick)) is not None
 
     def _arguments(self) -> list[str] | None:
         job, snapshot = self._job, self._snapshot
         if job.role is jobs.Role.STEP and snapshot.state_text:
             return [snapshot.state_text]
-
-        def read(tx: Transaction) -> list[str] | None:
-            arguments = calls.arguments(snapshot, job, tx)
-            # If the job is still ours afterwards, what was read belongs to its step and to no later one.
-            return arguments if jobs.holder_status(tx, job) else None
-
-        return self._engine.database.read(read, patience=FOR_EVER)
+        found = self._engine.database.read(partial(calls.arguments, snapshot, [job]), patience=FOR_EVER)
+        return found[0] if found else None
 
     def _admit(self, attempt: Attempt, arguments: list[str]) -> bool:
         """Pass the handler's rate and concurrency limits, or leave the job in their line."""

@@ -4,7 +4,7 @@ import logging
 import math
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..store import jobs, limits
 from ..store.database import FOR_EVER, Database
@@ -18,6 +18,7 @@ log = logging.getLogger("queuety_celery")
 class Lease:
     job: Job
     renewed_at: float
+    others: list[Job] = field(default_factory=list)  # The rest of its batch.
     limit: str | None = None  # The concurrency limit under which it holds a place.
     until: float = math.inf  # That place is never renewed past the attempt's deadline.
 
@@ -61,6 +62,8 @@ class LeaseKeeper:
         def renew(tx: Transaction) -> bool:
             if lease.limit and began < lease.until:
                 limits.renew(tx, limits.Kind.RUNNING, lease.limit, lease.job.token, self._seconds)
+            for job in lease.others:
+                jobs.renew(tx, job, self._seconds)
             return jobs.renew(tx, lease.job, self._seconds)
 
         began = time.monotonic()

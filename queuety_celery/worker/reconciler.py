@@ -4,10 +4,11 @@ import logging
 from collections.abc import Callable
 from functools import partial
 
+from ..engine import calls
 from ..engine.core import Engine
 from ..engine.gates import Gate
-from ..store import history, lanes, limits, passes
-from ..store.lanes import Expired, Lane
+from ..store import lanes, limits, passes
+from ..store.lanes import Lane
 from ..store.sql import micros
 from ..store.transaction import Hint, Transaction
 from .retention import Retention
@@ -21,6 +22,7 @@ _TIMERS_PER_PASS = 5_000
 
 class Reconciler:
     def __init__(self, engine: Engine, send_marker: Callable[[str, int], None]) -> None:
+        self._engine = engine
         self._database = engine.database
         self._period = engine.settings.reconcile_seconds
         self._send_marker = send_marker
@@ -73,10 +75,10 @@ class Reconciler:
 
     def free_expired_leases(self) -> None:
         for lease in self._database.read(partial(lanes.expired, limit=_TIMERS_PER_PASS)):
-            if self._database.transact(partial(_free, lease=lease)):
+            if job := self._database.transact(partial(calls.take_back, self._engine, lease=lease)):
                 log.warning(
                     "Workflow %d, %r: attempt %d lost its lease; its worker died or froze",
-                    *(lease.hint.workflow_id, lease.hint.label, lease.attempts),
+                    *(job.workflow_id, job.label, job.attempts),
                 )
 
     def tend_limits(self) -> None:
@@ -92,14 +94,6 @@ class Reconciler:
         for _ in range(_TIMERS_PER_PASS // _BATCH):
             if lane.first_due > due_by or self._database.transact(hint) < _BATCH:
                 break
-
-
-def _free(tx: Transaction, lease: Expired) -> bool:
-    if freed := lanes.free(tx, lease):
-        hint = lease.hint
-        details = {"index": hint.slot if hint.slot >= 0 else None, "attempt": lease.attempts}
-        history.append(tx, hint.workflow_id, history.Event.LEASE_LOST, lease.position, hint.visit, details)
-    return freed
 
 
 def _tend(tx: Transaction, name: str) -> None:

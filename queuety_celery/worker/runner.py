@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from ..definition.model import HandlerRef
 from ..engine import calls, gates
 from ..engine.core import Engine
 from ..engine.turn import Snapshot, Turn
@@ -17,7 +16,8 @@ from ..store.database import FOR_EVER
 from ..store.jobs import CALL, Job
 from ..store.transaction import Hint, Transaction
 from . import commits
-from .burst import Burst
+from .batch import Batch
+from .burst import Burst, Paces
 from .claims import Claim, Claims
 from .execution import Execution
 from .host import Host
@@ -31,18 +31,23 @@ class Report:
     ran: list[tuple[int, str]] = field(default_factory=list)
     failure: tuple[int, Failure] | None = None  # With its workflow's id.
 
+    def note(self, job: Job, failure: Failure | None) -> None:
+        self.ran.append((job.workflow_id, job.label))
+        if failure:
+            self.failure = job.workflow_id, failure
+
 
 class Runner:
     def __init__(self, engine: Engine, host: Host) -> None:
         self.engine = engine
         self.host = host
         self.commit = partial(commits.commit, engine)
+        self.paces = Paces(engine.settings.burst_seconds)
         self.skips_backoff = False
         self._database = engine.database
         self._burst_seconds = engine.settings.burst_seconds
         self._claims = Claims(engine)
         self._keeper = PerProcess(lambda: LeaseKeeper(engine.database))
-        self._quick_handlers: set[str] = set()
 
     def run(self, hints: Sequence[Hint], *, backlog_aware: bool = True) -> Report:
         """Run each hinted job that is still there, due and unclaimed.
@@ -64,15 +69,6 @@ class Runner:
             self._send_on(waiting, singly=False)
         return report
 
-    def note_duration(self, ref: HandlerRef, seconds: float) -> None:
-        if seconds < self._burst_seconds:
-            self._quick_handlers.add(ref.name)
-        else:
-            self._quick_handlers.discard(ref.name)
-
-    def is_quick(self, ref: HandlerRef) -> bool:
-        return ref.name in self._quick_handlers
-
     def decline(self, hints: Sequence[Hint]) -> None:
         """Leave the hinted jobs to another worker."""
         self._send_on(deque(hints), singly=False)
@@ -83,15 +79,18 @@ class Runner:
                 commits.pass_on(self.engine, claim.job, claim.snapshot)
                 claim = urgent
             burst.queue, burst.token = claim.job.queue, claim.job.token
-        if waiting and not self.is_quick(calls.handler_of(claim.snapshot.definition, claim.job)):
+        if waiting and not self.paces.is_quick(calls.handler_of(claim.snapshot.definition, claim.job)):
             self._send_on(waiting, singly=True)  # They must not wait behind what may be slow.
         keeper = self._keeper.get()
         lease = keeper.hold(claim.job)
         try:
             turn = self._execute(lease, claim.snapshot, burst, report, hinted=True)
             while turn and turn.taken:
-                lease.job = turn.taken
-                turn = self._execute(lease, turn.snapshot, burst, report, hinted=False)
+                lease.job, *lease.others = turn.taken
+                if lease.others:
+                    turn = Batch(self, turn).run(burst, report)
+                else:
+                    turn = self._execute(lease, turn.snapshot, burst, report, hinted=False)
         finally:
             keeper.drop(lease)
             if lease.limit and (token := lease.job.token):
@@ -104,10 +103,8 @@ class Runner:
     ) -> Turn | None:
         execution = Execution(self, lease, snapshot)
         turn = execution.run(burst, hinted=hinted)
-        if execution.ran:
-            report.ran.append((lease.job.workflow_id, lease.job.label))
-        if execution.failure:
-            report.failure = lease.job.workflow_id, execution.failure
+        if execution.ran or execution.failure:
+            report.note(lease.job, execution.failure)
         return turn
 
     def _wake(self, hint: Hint, report: Report) -> None:
@@ -122,7 +119,7 @@ class Runner:
             return job
 
         if job := self._database.transact(wake, patience=FOR_EVER):
-            report.ran.append((job.workflow_id, job.label))
+            report.note(job, None)
 
     def _send_on(self, waiting: deque[Hint], *, singly: bool) -> None:
         if waiting:
@@ -135,4 +132,4 @@ class Runner:
                 self._database.send_hints(message)
 
     def _burst(self) -> Burst:
-        return Burst(time.monotonic() + self._burst_seconds, self._quick_handlers, self.host.stopping)
+        return Burst(time.monotonic() + self._burst_seconds, self.paces, self.host.stopping)

@@ -82,8 +82,10 @@ class FanOutKind(Kind[F]):
         if event.job.role is Role.REDUCER:
             return Fail(event.failure) if isinstance(event, Raised) else self.reduced(step, turn, event)
         if isinstance(event, Raised):
-            return self._part_ended(step, turn, event.job.slot, event.failure)
-        return self._part_ended(step, turn, event.job.slot, event.value, event.details)
+            return self._parts_ended(step, turn, [(event.job.slot, event.failure, {})])
+        return self._parts_ended(
+            step, turn, [(each.job.slot, each.value, each.details) for each in (*event.earlier, event)]
+        )
 
     def reduced(self, step: F, turn: Turn, event: Returned) -> Done:
         return Done(event.value, event.goto, event.details)
@@ -129,18 +131,30 @@ class FanOutKind(Kind[F]):
         ids = children.start_children(turn, definition, shared, list(own.values()), merged_back=True)
         children.add_links(turn, [Link(child_id, slot) for child_id, slot in zip(ids, own, strict=True)])
 
-    def _part_ended(
-        self, step: F, turn: Turn, slot: int, result: str | Failure, details: dict[str, Any] | None = None
+    def _parts_ended(
+        self, step: F, turn: Turn, ended: list[tuple[int, str | Failure, dict[str, Any]]]
     ) -> Outcome | None:
         tally, failure = _tally(turn), None
-        if isinstance(result, Failure):
-            failure = msgspec.structs.replace(result, index=slot)
-            text = self.failure_text(failure)
-        else:
-            turn.log(history.Event.ITEM_COMPLETED, {"index": slot, **(details or {})}, text := result)
-        kept = text if self.keep(step, tally, not failure, text) else None
-        parts.end(turn.tx, turn.workflow.id, slot, not failure, tally.succeeded, kept)
-        tally.succeeded, tally.failed = tally.succeeded + (not failure), tally.failed + bool(failure)
+        for slot, result, details in ended:
+            if isinstance(result, str):
+                turn.log(history.Event.ITEM_COMPLETED, {"index": slot, **details}, result)
+        for slot, result, _ in ended:
+            if isinstance(result, str):
+                succeeded, text = True, result
+            else:
+                succeeded, text = (
+                    False,
+                    self.failure_text(failure := msgspec.structs.replace(result, index=slot)),
+                )
+            parts.end(
+                turn.tx,
+                turn.workflow.id,
+                slot,
+                succeeded,
+                tally.succeeded,
+                text if self.keep(step, tally, succeeded, text) else None,
+            )
+            tally.succeeded, tally.failed = tally.succeeded + succeeded, tally.failed + (not succeeded)
         return self._proceed(step, turn, tally, failure)
 
     def _proceed(self, step: F, turn: Turn, tally: Tally, failure: Failure | None) -> Outcome | None:
@@ -167,7 +181,9 @@ class FanOutKind(Kind[F]):
         if child_id is None or not (link := links.find(tx, workflow_id, child_id)) or link.seen:
             return None
         result = owned.hear(turn, link, _child_definition(step, link))
-        return self._part_ended(step, turn, link.slot, result, {"workflow": child_id}) if result else None
+        return (
+            self._parts_ended(step, turn, [(link.slot, result, {"workflow": child_id})]) if result else None
+        )
 
     def _reopen(self, step: F, turn: Turn, tally: Tally) -> None:
         """After a retry: what has succeeded is kept, and so is what is still running."""

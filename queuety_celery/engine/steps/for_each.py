@@ -16,6 +16,7 @@ from ...store import joins, parts
 from ...store.jobs import Job, Role
 from ...store.joins import Tally
 from ...store.parts import SHARED
+from ...store.sql import micros
 from ...store.transaction import Transaction
 from ..outcomes import Done, Outcome, Returned, Wait
 from ..turn import Snapshot, Turn
@@ -26,6 +27,7 @@ from .kind import accept_output, items_of
 _WINDOW = 4
 _PREFETCH = 4  # A busy Celery worker holds back this many messages for each job that it runs.
 _MAX_WINDOW = 1_024
+_MANY = 100
 _ENTRY_BYTES = len('{"index":0,"item":,"error":},')
 
 
@@ -41,6 +43,8 @@ class ForEachKind(FanOutKind[ForEach]):
             )
         texts = [codec.dumps(item) for item in items]
         tally = Tally(len(items), opened_at=turn.tx.now)
+        if tally.total >= _MANY:  # So many are a backlog from the start.
+            tally.opened_at -= micros(turn.engine.settings.burst_seconds)
         if not turn.definition.prune_state_after:
             tally.size = len(codec.dumps({k: v for k, v in turn.state.items() if k != step.result_key}))
         if step.collect and step.mode in (ForEachMode.ALL, ForEachMode.ALL_SETTLED):
@@ -65,16 +69,14 @@ class ForEachKind(FanOutKind[ForEach]):
     def top_up(self, step: ForEach, turn: Turn, tally: Tally, window: int = _WINDOW) -> None:
         room = min(tally.total - tally.started, room_in(step, tally))
         if not isinstance(step.handler, Definition):
-            if room and turn.call(step.handler, Role.ITEM, tally.started, only_if_taken=True):
-                tally.started, tally.claimed, room = tally.started + 1, tally.claimed + 1, room - 1
-            room = min(room, window - (tally.started - max(tally.claimed, tally.ended)))
+            taken = turn.take(
+                step.handler, range(tally.started, tally.started + min(room, _at_once(step, tally)))
+            )
+            tally.started, tally.claimed = tally.started + taken, tally.claimed + taken
+            room = min(room - taken, window - (tally.started - max(tally.claimed, tally.ended)))
         # But for the window, these would have been due since the step began. That is what shows a backlog.
-        self.start(
-            step,
-            turn,
-            range(tally.started, tally.started + room),
-            None if step.concurrency else tally.opened_at,
-        )
+        since = None if step.concurrency else tally.opened_at
+        self.start(step, turn, range(tally.started, tally.started + room), since)
         tally.started += max(room, 0)
 
     def claimed(self, step: ForEach, turn: Turn, job: Job, quick: bool) -> None:
@@ -112,12 +114,15 @@ class ForEachKind(FanOutKind[ForEach]):
     def collected(self, step: ForEach, tx: Transaction, workflow_id: int, tally: Tally) -> dict[str, Json]:
         return {step.result_key or f"{step.name}_results": _outcome(step, tx, workflow_id, tally)}
 
-    def arguments(self, step: ForEach, snapshot: Snapshot, job: Job, tx: Transaction) -> list[str] | None:
-        if job.role is Role.ITEM:
-            inputs = parts.inputs(tx, job.workflow_id, [SHARED, job.slot])
-            return [inputs[SHARED], inputs[job.slot]] if job.slot in inputs else None
-        state, tally = super().arguments(step, snapshot, job, tx), joins.load(tx, job.workflow_id)
-        return [*state, codec.dumps(_outcome(step, tx, job.workflow_id, tally))] if state and tally else None
+    def arguments(
+        self, step: ForEach, snapshot: Snapshot, taken: Sequence[Job], tx: Transaction
+    ) -> list[list[str]]:
+        workflow_id, slots = snapshot.workflow.id, [job.slot for job in taken]
+        if taken[0].role is Role.ITEM:
+            inputs = parts.inputs(tx, workflow_id, [SHARED, *slots])
+            return [[inputs[SHARED], inputs[slot]] for slot in slots] if slots[-1] in inputs else []
+        [state], tally = super().arguments(step, snapshot, taken, tx), joins.load(tx, workflow_id)
+        return [[*state, codec.dumps(_outcome(step, tx, workflow_id, tally))]] if tally else []
 
     def accept(self, step: ForEach, job: Job, value: Any, limit: int) -> tuple[Json, str | None]:
         if job.role is Role.REDUCER:
@@ -130,6 +135,12 @@ class ForEachKind(FanOutKind[ForEach]):
         if (size := len(codec.dumps(others | output))) > turn.state_limit:
             raise _too_large(size, turn)
         return output
+
+
+def _at_once(step: ForEach, tally: Tally) -> int:
+    """How many items one worker may take. Where any one could settle the step, the next must wait for it."""
+    all_must_run = step.mode in (ForEachMode.ALL, ForEachMode.ALL_SETTLED) and not step.concurrency
+    return tally.total if all_must_run and tally.total >= _MANY else 1
 
 
 def _outcome(step: ForEach, tx: Transaction, workflow_id: int, tally: Tally) -> Json:

@@ -1,6 +1,7 @@
 """What the engine asks of a kind of step."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
 from ...codec import MISSING, Json, at_path, is_control_key, prepare, restore
@@ -55,9 +56,11 @@ class Kind(ABC, Generic[S]):
         """A worker has claimed one of the step's items."""
         return
 
-    def arguments(self, step: S, snapshot: Snapshot, job: Job, tx: Transaction) -> list[str] | None:
-        """The stored text of each argument of a job's handler; None if the step is over."""
-        return [snapshot.state_text or workflows.state(tx, snapshot.workflow.id)]
+    def arguments(
+        self, step: S, snapshot: Snapshot, taken: Sequence[Job], tx: Transaction
+    ) -> list[list[str]]:
+        """The stored text of each argument of each job's handler; nothing if the step is over."""
+        return [[snapshot.state_text or workflows.state(tx, snapshot.workflow.id)]]
 
     def accept(self, step: S, job: Job, value: Any, limit: int) -> tuple[Json, str | None]:
         """The stored form of what a handler returned, and the step to which it jumps. No I/O."""
