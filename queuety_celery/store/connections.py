@@ -82,7 +82,11 @@ def open_pools(url: URL, settings: Settings) -> Pools:
 def _mysql(url: URL, timeouts: dict[str, int], **pool: Any) -> Engine:
     defaults = {name: str(value) for name, value in ({"connect_timeout": 5} | timeouts).items()}
     url = url.set(query={**defaults, **url.query})
-    return create_engine(url, isolation_level="READ COMMITTED", pool_use_lifo=True, **pool)
+    # Given text, PyMySQL would send latin1. Other clients, and so the account, have the password in UTF-8.
+    login = {"password": url.password.encode()} if url.password and url.get_driver_name() == "pymysql" else {}
+    return create_engine(
+        url, connect_args=login, isolation_level="READ COMMITTED", pool_use_lifo=True, **pool
+    )
 
 
 def _batching(url: URL, settings: Settings, size: int) -> Engine:

@@ -17,7 +17,7 @@ class Conflict(Exception):
 
 
 _BY_CODE = {
-    **dict.fromkeys((1020, 1205, 1213), Fault.CONTENTION),
+    **dict.fromkeys((1020, 1205, 1213, 3058), Fault.CONTENTION),
     **dict.fromkeys((0, 1040, 1047, 1053, 1152, 1158, 1159, 1160, 1161, 1203, 1226, 1317), Fault.AWAY),
     **dict.fromkeys((1927, 2002, 2003, 2005, 2006, 2013, 2014, 2026, 2045, 2055, 4031), Fault.AWAY),
     **dict.fromkeys((1290, 1792, 1836), Fault.AWAY),  # Read-only: a failover has moved the primary.

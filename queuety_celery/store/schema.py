@@ -90,6 +90,8 @@ def _alone(connection: Connection, prefix: str) -> Iterator[None]:
         connection.exec_driver_sql("BEGIN IMMEDIATE")
         yield
         return
+    # Reading the version took metadata locks. Kept while we wait, they would deadlock with the holder's DDL.
+    connection.rollback()
     # Lock names are server-wide, and at most 64 characters long.
     name = {"name": hashlib.sha256(f"{connection.engine.url.database}.{prefix}".encode()).hexdigest()}
     if not connection.scalar(text("SELECT GET_LOCK(:name, 600)"), name):
