@@ -3,16 +3,36 @@
 PYTHON ?= python3
 BIN := .venv/bin
 OLDEST := .venv/oldest
+NEWEST := .venv/python3.13
+SUITE := -n 2 --dist loadfile
 
-.PHONY: demo test test-all test-rabbitmq test-oldest lint bench bench-scale servers browser postgresql rabbitmq
+# `make test-all` installs what is missing at these places. To use /opt/mysql-8.4 and its like:
+# make test-all MYSQL_PREFIX=/opt/mysql- PYTHON_313_PREFIX=/opt/python-3.13
+MYSQL_PREFIX ?= .venv/conda/mysql-
+PYTHON_313_PREFIX ?= .venv/conda/python-3.13
+MYSQL_TESTS := test-mysql-8.0 test-mysql-8.4 test-mysql-9
+
+.PHONY: demo test test-all $(MYSQL_TESTS) test-python-3.13 test-mysqlclient test-rabbitmq test-oldest
+.PHONY: lint chaos bench bench-scale servers browser postgresql rabbitmq mysql-headers
 
 demo: .venv/.installed
 	$(BIN)/python examples/demo/run.py
 
 test: lint servers browser
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest $(SUITE) $(ARGS)
 
-test-all: test test-rabbitmq test-oldest
+test-all: test $(MYSQL_TESTS) test-python-3.13 test-mysqlclient test-rabbitmq test-oldest
+
+$(MYSQL_TESTS): test-mysql-%: $(MYSQL_PREFIX)%/bin/mysqld .venv/.installed-dev servers browser
+	QUEUETY_TEST_MYSQLD=$(abspath $<) $(BIN)/pytest $(SUITE) -m 'not rabbitmq' $(ARGS)
+
+test-python-3.13: $(NEWEST)/.installed servers browser
+	$(NEWEST)/bin/pytest $(SUITE) $(ARGS)
+
+# In the second environment, so that the first goes on showing that nothing needs mysqlclient.
+test-mysqlclient: $(NEWEST)/.installed servers mysql-headers
+	$(NEWEST)/bin/python -m pip install --quiet mysqlclient
+	QUEUETY_TEST_SCHEME=mysql+mysqldb $(NEWEST)/bin/pytest $(SUITE) $(or $(ARGS),tests/engine tests/workers)
 
 test-rabbitmq: .venv/.installed-dev servers rabbitmq
 	$(BIN)/pytest -m rabbitmq
@@ -25,6 +45,9 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+chaos: .venv/.installed servers
+	$(BIN)/python -m tests.chaos $(ARGS)
 
 bench: .venv/.installed-bench servers postgresql
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -51,6 +74,26 @@ $(OLDEST)/.installed: pyproject.toml | $(BIN)/python
 	$(OLDEST)/bin/python -m pip install --quiet --editable . --requirement $(OLDEST)/pins.txt gevent pytest pytest-timeout
 	@touch $@
 
+$(NEWEST)/.installed: pyproject.toml | $(PYTHON_313_PREFIX)/bin/python3.13 $(BIN)/python
+	$(PYTHON_313_PREFIX)/bin/python3.13 -m venv $(NEWEST)
+	$(NEWEST)/bin/python -m pip install --quiet --editable '.[dev]'
+	@touch $@
+
+# $(call conda,folder,package)
+define conda
+	@command -v micromamba >/dev/null || { \
+		echo "micromamba is missing, and is needed to install $(2). Get it with 'brew install micromamba', or as" \
+			"https://mamba.readthedocs.io describes. Or set MYSQL_PREFIX and PYTHON_313_PREFIX to your own copies." >&2; \
+		exit 1; }
+	micromamba create --yes --quiet --prefix $(abspath $(1)) --override-channels --channel conda-forge '$(2)'
+endef
+
+$(MYSQL_PREFIX)%/bin/mysqld:
+	$(call conda,$(MYSQL_PREFIX)$*,mysql-server=$*)
+
+$(PYTHON_313_PREFIX)/bin/python3.13:
+	$(call conda,$(PYTHON_313_PREFIX),python=3.13)
+
 # $(call require,name,programs that will do,apt package,Homebrew formula)
 define require
 	@for program in $(2); do PATH="$$PATH:/usr/sbin" command -v "$$program" >/dev/null && exit 0; done; \
@@ -73,6 +116,10 @@ servers:
 
 browser:
 	$(call require,Chromium,chromium chromium-browser google-chrome '/Applications/Google Chrome.app/Contents/MacOS/Google Chrome',chromium,--cask google-chrome)
+
+mysql-headers:
+	$(call require,MariaDB's C library,mariadb_config mysql_config,libmariadb-dev gcc,mariadb)
+	$(call require,pkg-config,pkg-config,pkg-config,pkgconf)
 
 rabbitmq:
 	$(call require,RabbitMQ,rabbitmq-server,rabbitmq-server,rabbitmq)

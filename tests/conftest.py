@@ -30,7 +30,8 @@ Real workers
 
 cluster             A `Cluster` (support/cluster.py) with nothing started: a 2 s lease, a 0.5 s reconciler.
 make_cluster        `make_cluster(own_mysql=False, imports=, celery={...}, **settings)`. Pass `own_mysql=True`
-                    to stop or freeze `cluster.mysql`. `cluster.redis` is always the cluster's own.
+                    to stop or freeze `cluster.mysql`, or `mysql=` a `MySQLServer` of your own.
+                    `cluster.redis` is always the cluster's own.
 module_cluster      One cluster for the whole module, with a worker running. A worker takes a second or two
                     to start, so prefer this when nothing gets killed.
 make_module_cluster `make_cluster` for module-scoped fixtures of your own.
@@ -63,7 +64,7 @@ import sqlalchemy
 from queuety_celery import Queuety
 from tests.support import ledger
 from tests.support.cluster import Cluster
-from tests.support.servers import MySQLServer
+from tests.support.servers import SCHEME, MySQLServer
 
 TABLES_KEPT_BETWEEN_TESTS = {"queuety_definitions", "queuety_version"}
 
@@ -113,8 +114,9 @@ def _create_database(request, tmp_path_factory):
         if backend == "sqlite":
             return f"sqlite:///{tmp_path_factory.mktemp('sqlite')}/flows.db"
         mysql = request.getfixturevalue("mysql")
+        url = mysql.url(mysql.create_database())
         # PyMySQL spends 30 ms on a TLS context for each connection. Clusters keep that default.
-        return f"{mysql.url(mysql.create_database())}?ssl_disabled=true"
+        return f"{url}?ssl_disabled=true" if SCHEME == "mysql" else url
 
     return create
 
@@ -189,7 +191,7 @@ def advance(queuety):
 def _cluster_factory(request, mysql, tmp_path_factory):
     with contextlib.ExitStack() as stack:
 
-        def make(*, own_mysql=False, imports=(request.module.__name__,), **options):
+        def make(*, mysql=mysql, own_mysql=False, imports=(request.module.__name__,), **options):
             directory = tmp_path_factory.mktemp("cluster")
             cluster = Cluster(directory, mysql=None if own_mysql else mysql, imports=imports, **options)
             return stack.enter_context(cluster)

@@ -25,6 +25,7 @@ from redis.retry import Retry
 from tests.support.processes import Process
 
 HOST = "127.0.0.1"
+SCHEME = os.environ.get("QUEUETY_TEST_SCHEME", "mysql")  # mysql+mysqldb tests with mysqlclient.
 
 
 def free_port():
@@ -131,8 +132,8 @@ class MySQLServer(Server):
         self.is_mariadb = "MariaDB" in self.version
         self._database_numbers = itertools.count(1)
 
-    def url(self, database):
-        return f"mysql://root@{HOST}:{self.port}/{database}"
+    def url(self, database, login="root"):
+        return f"{SCHEME}://{login}@{HOST}:{self.port}/{database}"
 
     def create_database(self, name=None):
         """Create an empty database and return its name."""
