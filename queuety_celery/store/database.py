@@ -46,6 +46,8 @@ class Database:
         `work` is called again after a fault, until the database has been away for `patience` seconds.
         """
         in_doubt: list[tuple[Transaction, T]] = []
+        # If no history can show whether a commit landed, its hints go out anyway: stale ones do no harm.
+        hints: list[Hint] = []
 
         def attempt(tx: Transaction) -> tuple[Transaction, T]:
             for earlier, result in in_doubt:
@@ -56,20 +58,25 @@ class Database:
             try:
                 tx.commit()
             except Exception as error:
-                if tx.committing and tx.witness and classify(error) is Fault.AWAY:
-                    in_doubt.append((tx, result))
+                if tx.committing and classify(error) is Fault.AWAY:
+                    if tx.witness:
+                        in_doubt.append((tx, result))
+                    else:
+                        hints.extend(tx.hints)
                 raise
             return tx, result
 
         try:
             committed, result = self.persist(lambda: self._borrow(pool, attempt, writes=True), patience)
+            hints += committed.hints
         except DatabaseUnavailable as error:
             if in_doubt:
                 doubt = "The change may have been committed: check, or repeat it with its idempotency key."
                 raise DatabaseUnavailable(f"{error} {doubt}") from error.__cause__
             raise
-        if committed.hints:
-            self.send_hints(committed.hints)
+        finally:
+            if hints:
+                self.send_hints(hints)
         return result
 
     def read(self, work: Callable[[Transaction], T], *, patience: float = _PATIENCE) -> T:
