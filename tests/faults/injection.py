@@ -5,6 +5,7 @@ import os
 import re
 import signal
 from enum import StrEnum
+from functools import partial
 
 import pymysql
 from pymysql.constants import CR, ER
@@ -71,4 +72,5 @@ def install(fault_for):
                 while self._result.has_next:
                     self.next_result()
 
-    pymysql.connect = Connection
+    # The server's clock stands still for these sessions, so that only the test moves time.
+    pymysql.connect = partial(Connection, init_command="SET timestamp = 2000000000")

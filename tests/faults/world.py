@@ -4,6 +4,7 @@ The test's process is the broker and the clock. A forked child is the caller, th
 reconciler, and is replaced when it dies. It learns of work by hints alone.
 """
 
+import gc
 import logging
 import multiprocessing
 import signal
@@ -75,6 +76,7 @@ class World:
             )
             self._child.start()
             theirs.close()
+        self._clock += 0.001
         strike_in = None if self._at is None else self._at - len(self.transactions)
         self._pipe.send((self._clock, self._fault, strike_in, request))
         try:
@@ -120,6 +122,7 @@ def _serve(queuety, pipe):
 
     injection.install(fault_for)
     logging.disable()
+    gc.disable()  # A collection would copy every page that the fork shares.
     # The length of a burst and the size of a batch would otherwise depend on how busy the machine is.
     time.monotonic = lambda: 1.0
     engine = queuety._engine
