@@ -1,0 +1,292 @@
+"""Plays broker, workers, operator and clock for one random case, in one thread.
+
+Jobs overlap by nesting: while a handler runs, other jobs run and commands arrive.
+"""
+
+import random
+from itertools import count
+
+from queuety_celery import InvalidTransition, PermanentError, RetryLater, current_step
+from queuety_celery.worker.burst import Paces
+from tests.model import invariants, rules
+from tests.model.building import Stage, build, target
+from tests.model.plans import PAYLOAD, PEER, TICK
+from tests.model.reference import CLEANUP, Run
+
+_ANSWERS = {"approved": "approve_workflow", "rejected": "reject_workflow", "input": "submit_workflow_input"}
+_MAX_NESTING = 3
+_MAX_ROUNDS = 2_000
+
+
+class Simulation:
+    def __init__(self, queuety, connection, seed, counts):
+        self.queuety, self.counts, self.random = queuety, counts, random.Random(seed)
+        self.runtime, self.database = queuety._runtime, queuety._engine.database
+        self.tables = invariants.Tables(connection)
+        self.now, self.runs, self.keys, self.trace = 0, {}, {}, []
+        self.queue, self.sent = [], []
+        self.command = self.message = self.violation = self.dispatching = None
+        self.after_handler, self.nesting, self.tokens, self.cleanups = False, 0, count(), {}
+        self.failure_rate = self.random.choice([0, 0.1, 0.25, 0.4])
+        self.burst_rate = self.random.choice([0, 0.5, 1])
+        self.meddling_rate = self.random.choice([0.05, 0.2, 0.4])
+        self.meddles_left = self.random.choice([0, 4, 8, 16])
+
+    def play(self, plan):
+        Stage.simulation, runner = self, self.runtime.runner
+        runner.paces = Paces(self.database.settings.burst_seconds)
+        self.database.send_hints, self.database.transact = self._send, self._transact
+        try:
+            payload = dict(PAYLOAD)
+            if any(step.kind == "workflow" for each in plan.family() for step in each.steps):
+                payload["peer"] = self._dispatch(PEER, {})
+            root = self._dispatch(plan, payload)
+            self._run_to_the_end()
+            status = self.queuety.workflow_status(root)
+            assert (status.status, status.state) == (self.runs[root].outcome, self.runs[root].state)
+            self.counts["outcome", status.status.value] += 1
+        except Exception as error:
+            error.add_note("\n".join(map(str, self.trace)))
+            raise
+        finally:
+            del self.database.transact
+
+    def _dispatch(self, plan, payload):
+        self.dispatching = plan, payload
+        return build(self.queuety, plan).dispatch(payload)
+
+    def _run_to_the_end(self):
+        for _ in range(_MAX_ROUNDS):
+            if self.violation:
+                raise self.violation
+            invariants.every_job_is_hinted(self.tables, [hint for _, hint in self.queue])
+            if self._meddle(self.meddling_rate) or self._deliver():
+                continue
+            if any(job[3] == "held" for job in self.tables.jobs):
+                self.runtime.reconciler.tend_limits()
+                if self._due():
+                    continue
+            invariants.at_rest(self.tables, self.runs)
+            if not (self._meddle(0.8) or self._unblock()):
+                return
+        raise AssertionError("the workflows never end")
+
+    def _unblock(self):
+        """Do what an unfinished workflow is waiting for. Returns whether there is any."""
+        active = [run for run in self.runs.values() if not run.outcome]
+        if paused := [run for run in active if run.paused]:
+            self._steer("resume", paused[0])
+        elif asking := [
+            run for run in active if run.step.kind in rules.SIGNALS and self.random.random() < 0.7
+        ]:
+            self._signal(asking[0])
+        elif active or self.tables.jobs:
+            self._tick()
+        else:
+            return False
+        return True
+
+    # The broker and the workers
+
+    def _send(self, hints):
+        self.queue += [(self.now + hint.delay, hint) for hint in hints]
+        self.sent += hints
+
+    def _due(self):
+        return [entry for entry in self.queue if entry[0] <= self.now]
+
+    def _deliver(self):
+        if not (due := self._due()):
+            return False
+        burst = self.random.random() < self.burst_rate
+        entries = self.random.sample(due, min(len(due), self.random.choice([1, 1, 3]) if burst else 1))
+        for entry in entries:
+            self.queue.remove(entry)
+        hints = [hint for _, hint in entries]
+        if self.random.random() < 0.1:
+            self._work([self.random.choice(self.sent)], burst=False)
+            self.counts["fault", "stale or repeated hint"] += 1
+        self._work(hints, burst)
+        return True
+
+    def _work(self, hints, burst):
+        self.trace.append(("deliver", [hint[:3] for hint in hints], burst))
+        # A message of several hints is always run as a burst.
+        report = self.runtime.runner.run(hints * 2 if burst else hints, backlog_aware=False)
+        self.counts["fault", "burst of several jobs"] += len(report.ran) > len(hints)
+
+    def _transact(self, work, **options):
+        result = type(self.database).transact(self.database, work, **options)
+        self._checked(self._after_commit)
+        return result
+
+    def _checked(self, check, *arguments):
+        """The engine would take an error raised here for the handler's, so it is kept for later."""
+        try:
+            return None if self.violation else check(*arguments)
+        except Exception as error:
+            self.violation = error
+            self.trace.append("^ the violation")
+
+    def _after_commit(self):
+        self.counts["total", "commits"] += 1
+        self.cleanups = {each: row.cleanup for each, row in self.tables.workflows.items()}
+        touched = set(self.tables.refresh())
+        for event in self.tables.new_events(self.after_handler):
+            self.trace.append(event[1:6])
+            touched.add(event.workflow_id)
+            if event.name == "started":
+                self._started(event)
+                continue
+            run = self.runs[event.workflow_id]
+            if event.name == "step_completed" and run.step:
+                self._count_step(run.step)
+            self.counts["event", event.name] += 1
+            run.happened(event)
+        for run in self.runs.values():
+            run.committed()
+        for each in touched:
+            invariants.agrees(self.runs[each], self.tables.workflows[each])
+        invariants.never_stuck(self.tables)
+        self.after_handler = False
+
+    def cleanup_before(self, run):
+        return self.cleanups[run.id]
+
+    def _count_step(self, step):
+        self.counts["step", step.kind] += 1
+        if step.kind in ("for_each", "signals", "workflows", "group"):
+            self.counts["mode", f"{step.kind} {step.mode}"] += 1
+
+    def _started(self, event):
+        row = self.tables.workflows[event.workflow_id]
+        if row.parent_id:
+            run = self.runs[row.parent_id].start_child(event.workflow_id, row.name, event.data)
+        else:
+            run = Run(self, event.workflow_id, *self.dispatching)
+        self.runs[run.id] = run
+        self.counts["total", "workflows"] += 1
+
+    # The handlers
+
+    def call(self, role, state, *rest):
+        context = current_step()
+        run = self.runs.get(context.workflow_id)
+        self.trace.append(("call", context.workflow_id, role, context.name, context.index, context.attempt))
+        if not (call := self._checked(lambda: run.called(role, context, state, rest))):
+            raise PermanentError("The case has failed already.")
+        self.counts["handler", role] += 1
+        result = self._result(role, run.step)
+        self._checked(self._meanwhile)
+        self.trace.append(("return", run.id, context.index, result))
+        self.counts["fault", "late or fenced result"] += not run.wants(call)
+        run.ended(call, result)
+        self.after_handler = run.wants(call)
+        if isinstance(result, Exception):
+            raise result
+        if isinstance(result, dict) and "_next_step" in result:
+            return result | {"_next_step": target(result["_next_step"])}
+        return result
+
+    def _result(self, role, step):
+        choice = self.random.choice
+        if self.random.random() < self.failure_rate:
+            return choice(
+                [ConnectionError("no"), ConnectionError("no"), PermanentError("no"), RetryLater(50)]
+            )
+        if role in CLEANUP:
+            return None
+        if role == "condition":
+            return choice([True, False])
+        output = {key: next(self.tokens) for key in self.random.sample("abc", choice([0, 1, 1, 2]))}
+        if choice([True, False]):
+            output["done"] = choice([True, False])
+        if role != "part" and step.exit and not step.result_key:
+            output["_next_step"] = step.exit
+        return output
+
+    def _meanwhile(self):
+        if self.nesting == _MAX_NESTING:
+            return
+        self.nesting += 1
+        while not self.violation and self.random.random() < 0.5:
+            if not self._meddle(2 * self.meddling_rate):
+                self.counts["fault", "jobs overlapping"] += self._deliver()
+        self.nesting -= 1
+
+    # The operator and the clock
+
+    def _meddle(self, chance):
+        if not self.meddles_left or self.random.random() >= chance:
+            return False
+        self.meddles_left -= 1
+        runs = list(self.runs.values())
+        unfinished = [run for run in runs if run.outcome != "completed"]
+        run = self.random.choice(unfinished if unfinished and self.random.random() < 0.9 else runs)
+        verbs = ["pause", "pause", "resume", "retry", "cancel", "signal", "signal", "tick", "tick"]
+        verbs += ["retry"] * 12 * (run.outcome == "failed" or bool(run.cleanup_failed))
+        verbs += ["resume"] * 5 * run.paused + ["freeze"] * 2 * bool(self.nesting)
+        match verb := self.random.choice(verbs):
+            case "tick":
+                self._tick()
+            case "freeze":
+                self._tick()
+                self.runtime.reconciler.free_expired_leases()
+            case "signal":
+                self._signal(run)
+            case _:
+                self._steer(verb, run)
+        return True
+
+    def _tick(self):
+        self.trace.append("tick")
+        self.counts["command", "tick"] += 1
+        self.now += TICK
+        self.database.dialect.offset += TICK * 10**6
+
+    def _steer(self, verb, run):
+        status = self.queuety.workflow_status(run.id)
+        cleanup, options = status.cleanup, {}
+        allowed = {
+            "pause": not run.outcome,
+            "resume": run.paused or (not run.outcome and status.status == "running"),
+            "cancel": run.outcome != "completed",
+            "retry": cleanup == "failed"
+            or status.status == "running"
+            or (run.outcome == "failed" and cleanup != "running" and not run.undoing),
+        }[verb]
+        if verb == "cancel" and allowed and self.random.random() < 0.3:
+            options["cascade"] = run.cascaded = True
+        done = self._order(verb, run, lambda: getattr(self.queuety, f"{verb}_workflow")(run.id, **options))
+        assert done == allowed, f"{verb} from {status.status}, with cleanup {cleanup}"
+        if done and not self.violation and verb != "retry":
+            assert (run.paused, run.outcome) == (verb == "pause", "cancelled" if verb == "cancel" else None)
+
+    def _signal(self, run):
+        kinds = [step.kind for step in run.plan.steps[run.position :] if step.kind in rules.SIGNALS]
+        name = self.random.choice(rules.SIGNALS[kinds[0] if kinds else "signals"])
+        data = {"order": self.random.choice([1, 1, 1, 2]), "token": next(self.tokens)}
+        self.message, reachable = (name, data), run.outcome in (None, "failed")
+        if name not in _ANSWERS:
+            assert self._order("signal", run, lambda: self.queuety.signal(run.id, name, data)) == reachable
+            return
+        asked = run.waiting_since is not None and name in rules.SIGNALS.get(run.step.kind, ())
+        is_open = asked and not run.outcome and not rules.endings(run)
+        done = self._order("signal", run, lambda: getattr(self.queuety, _ANSWERS[name])(run.id, data))
+        assert done if is_open else not done or (reachable and not run.answered), (
+            "wrong answer taken or refused"
+        )
+        run.answered |= done
+
+    def _order(self, verb, run, give):
+        self.trace.append((verb, run.id))
+        self.command = verb, run
+        try:
+            give()
+        except InvalidTransition:
+            self.counts["refused", verb] += 1
+            return False
+        finally:
+            self.command = None
+        self.counts["command in a handler" if self.nesting else "command", verb] += 1
+        return True
