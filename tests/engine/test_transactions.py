@@ -15,6 +15,7 @@ from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
 from queuety_celery import IdempotencyConflict, QueuetyError, current_step, step
 from tests.support import ledger
+from tests.support.servers import SCHEME
 
 mysql_only = pytest.mark.parametrize("backend", ["mysql"], indirect=True)
 flows = {}
@@ -41,7 +42,8 @@ def start_another(state):
 @contextlib.contextmanager
 def django_caller(url):
     if not django_settings.configured:
-        pymysql.install_as_MySQLdb()
+        if "+mysqldb" not in SCHEME:
+            pymysql.install_as_MySQLdb()
         django_settings.configure()
         django.setup()
     url = make_url(url)
@@ -199,7 +201,8 @@ def test_a_step_starts_a_workflow_exactly_once(queuety, order, run, monkeypatch)
 @mysql_only
 @pytest.mark.parametrize("charset", ["latin1", "utf8mb3"])
 def test_the_callers_character_set_changes_no_value(queuety, order, database_url, charset):
-    with open_caller("connection", f"{database_url}&charset={charset}") as caller, caller.begin():
+    url = make_url(database_url).update_query_dict({"charset": charset})
+    with open_caller("connection", str(url)) as caller, caller.begin():
         workflow_id = order.dispatch({"n": "é😀"}, idempotency_key="é😀", connection=caller.connection)
 
     assert finished(queuety, workflow_id)["n"] == "é😀"
