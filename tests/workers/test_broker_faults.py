@@ -7,6 +7,7 @@ import pytest
 
 from queuety_celery import step
 from tests.support import ledger
+from tests.support.backlog import hints_by_workflow
 from tests.support.waiting import wait_until
 
 
@@ -21,11 +22,6 @@ def dispatch(cluster, count):
     return [chain.dispatch({"n": n}) for n in range(count)]
 
 
-def count_hints(redis):
-    messages = [message for queue in redis.keys("celery*") for message in redis.lrange(queue, 0, -1)]
-    return sum(message.count(b"workflow_id=") for message in messages)
-
-
 def assert_every_step_runs_once(cluster, workflow_ids):
     assert cluster.results(workflow_ids) == [{"n": n + 3} for n in range(len(workflow_ids))]
     runs = collections.Counter((entry.workflow_id, entry.label) for entry in ledger.entries())
@@ -35,9 +31,8 @@ def assert_every_step_runs_once(cluster, workflow_ids):
 @pytest.mark.parametrize("beat", [True, False], ids=["with beat", "without beat"])
 def test_emptying_redis_loses_no_workflow(cluster, beat):
     workflow_ids = dispatch(cluster, 200)
-    with cluster.redis.client() as redis:
-        # In a rush, hints wait a moment to share a message.
-        wait_until(lambda: count_hints(redis) == 200, "every hint to reach Redis")
+    # In a rush, hints wait a moment to share a message.
+    wait_until(lambda: hints_by_workflow(cluster) == dict.fromkeys(workflow_ids, 1), "every hint to be sent")
     cluster.redis.flushall()
 
     if beat:
