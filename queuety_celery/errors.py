@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import traceback
 from datetime import timedelta
+from types import TracebackType
 from typing import Self
 
 import msgspec
 
 _MAX_MESSAGE = 2_000
 _MAX_TRACEBACK = 16_000
+_CALLERS_OF_HANDLERS = {"queuety_celery", "celery", "asyncio", "concurrent"}
 
 
 class Failure(msgspec.Struct, frozen=True):
@@ -25,13 +27,23 @@ class Failure(msgspec.Struct, frozen=True):
 
     @classmethod
     def of(cls, error: BaseException) -> Self:
-        # TracebackException survives a __str__ that raises.
-        report = traceback.TracebackException.from_exception(error)
-        trace = "".join(_shorten(part, _MAX_MESSAGE) for part in report.format())
-        return cls(type(error).__name__, _shorten(str(report), _MAX_MESSAGE), _shorten(trace, _MAX_TRACEBACK))
+        frames = _from_the_handler_on(error.__traceback__)
+        try:
+            report = traceback.TracebackException(type(error), error, frames)
+            message, parts = str(report), list(report.format())
+        except Exception:  # It survives a __str__ that raises, but not a __getattr__ or a __bool__.
+            message, parts = "<the exception cannot be printed>", traceback.format_tb(frames)
+        trace = "".join(_shorten(part, _MAX_MESSAGE) for part in parts)
+        return cls(type(error).__name__, _shorten(message, _MAX_MESSAGE), _shorten(trace, _MAX_TRACEBACK))
 
     def __str__(self) -> str:
         return f"{self.type}: {self.message}"
+
+
+def _from_the_handler_on(frames: TracebackType | None) -> TracebackType | None:
+    while frames and frames.tb_frame.f_globals.get("__name__", "").partition(".")[0] in _CALLERS_OF_HANDLERS:
+        frames = frames.tb_next
+    return frames
 
 
 def _shorten(text: str, limit: int) -> str:

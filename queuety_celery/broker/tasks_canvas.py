@@ -42,7 +42,7 @@ def _exception(failure: Failure) -> BaseException:
         cls
         for cls in _descendants(Exception)
         if cls.__name__ == failure.type
-        and f"\n{cls.__module__}.{cls.__qualname__}" in (failure.traceback or "")
+        and f"\n{cls.__module__}.{cls.__qualname__}" in f"\n{failure.traceback}"
     )
     cls = next(loaded, getattr(builtins, failure.type, None))
     if not (isinstance(cls, type) and issubclass(cls, Exception)) or issubclass(cls, ExceptionGroup):
