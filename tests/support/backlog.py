@@ -1,0 +1,18 @@
+"""The hints that a cluster's Redis holds."""
+
+import base64
+import json
+from collections import Counter
+
+
+def hints_by_workflow(cluster, queue="celery"):
+    """How many hints each workflow has, queued or reserved by a worker. One message may carry many."""
+    with cluster.redis.client() as client:
+        queued, reserved = client.pipeline().lrange(queue, 0, -1).hvals("unacked").execute()
+    messages = [*map(json.loads, queued), *(json.loads(entry)[0] for entry in reserved)]
+    return Counter(
+        hint[0]
+        for message in messages
+        if message["headers"]["task"] == "queuety.run"
+        for hint in json.loads(base64.b64decode(message["body"]))[0]
+    )
