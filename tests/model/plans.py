@@ -71,11 +71,16 @@ def plans(draw):
     def pick(*choices):
         return choices[draw(_INDEXES[len(choices)])]
 
+    # Most corners lie where children, failures and cleanup meet, so some plans have little else.
+    saga = pick(False, False, True)
+
     def plan(depth):
         kinds = []
         for _ in range(pick(1, 1, 2) if depth else pick(1, 2, 3, 4)):
             nesting = ("run_workflow", "run_workflow", "start") if depth < 2 else ()
             kind = pick(*["then"] * (4 + 5 * depth), "parallel", "for_each", "for_each", *LEAVES, *nesting)
+            if saga:
+                kind = pick("then", "then", *("run_workflow", "parallel", "for_each")[: 3 * (depth < 2)])
             if kind in ("workflows", "group"):
                 kinds += ["start"] if depth < 2 and pick(1, 1, 1, 1, 1, 0) else []
             kinds += ["then", kind] if kind == "repeat" and not kinds else [kind]
@@ -94,10 +99,10 @@ def plans(draw):
         )
 
     def part(depth):
-        return plan(depth + 1) if depth < 2 and pick(0, 0, depth == 0) else None
+        return plan(depth + 1) if depth < 2 and pick(0, saga, depth == 0) else None
 
     def step(kind, names, position, depth):
-        new, ahead = Step(kind, names[position], pick(False, True)), [*names[position + 1 :], END]
+        new, ahead = Step(kind, names[position], pick(saga, False, True)), [*names[position + 1 :], END]
         level = "y" if depth else "x"
         if kind in ("then", "for_each", "run_workflow", *WAITS):
             new.result_key = pick(None, "a", "r")

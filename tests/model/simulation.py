@@ -30,7 +30,7 @@ class Simulation:
         self.failure_rate = self.random.choice([0, 0.1, 0.25, 0.4])
         self.burst_rate = self.random.choice([0, 0.5, 1])
         self.meddling_rate = self.random.choice([0.05, 0.2, 0.4])
-        self.meddles_left = self.random.choice([0, 4, 8, 16])
+        self.meddles_left = self.random.choice([0, 4, 8, 16, 24])
 
     def play(self, plan):
         Stage.simulation, runner = self, self.runtime.runner
