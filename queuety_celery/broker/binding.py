@@ -1,4 +1,4 @@
-"""What `Queuety(app)` adds to a Celery app: its tasks, a beat entry and a worker bootstep."""
+"""What `Queuety(app)` adds to a Celery app: its tasks, a beat entry and two bootsteps."""
 
 import logging
 import threading
@@ -13,6 +13,7 @@ from ..errors import QueuetyError
 from ..settings import Settings
 from ..store.transaction import Hint
 from .hints import MARKER, RECONCILE, RUN
+from .reconnecting import ForgetDeadChannel
 from .runtime import Runtime
 
 log = logging.getLogger("queuety_celery")
@@ -81,6 +82,7 @@ def bind(app: Celery, runtime: Callable[[], Runtime], settings: Callable[[], Set
     for name, function in {RUN: run, MARKER: marker, RECONCILE: reconcile}.items():
         app.task(name=name, **TASK_OPTIONS)(function)
     app.steps["worker"].add(_stand_in(runtime))
+    app.steps["consumer"].add(ForgetDeadChannel)
     # Again on finalising, in case the host has assigned its own schedule since.
     app.on_after_configure.connect(schedule, weak=False)
     app.on_after_finalize.connect(schedule, weak=False)

@@ -14,6 +14,7 @@ class Deployment:
     def __init__(self, cluster, random):
         self.cluster = cluster
         self.random = random
+        self._killed = []
         self.beat = cluster.start_beat()
         self.workers = [cluster.start_worker(), cluster.start_worker()]
 
@@ -28,14 +29,14 @@ class Deployment:
             os.kill(pid, signal.SIGCONT)
 
     def kill_worker(self):
-        self.workers.pop(self.random.randrange(len(self.workers))).kill()
+        self._kill_process(self.workers.pop(self.random.randrange(len(self.workers))))
         self.workers.append(self.cluster.start_worker())
 
     def freeze_worker(self):
         self._freeze(self.random.choice(self.workers))
 
     def kill_beat(self):
-        self.beat.kill()
+        self._kill_process(self.beat)
         self.beat = self.cluster.start_beat()
 
     def freeze_beat(self):
@@ -55,7 +56,12 @@ class Deployment:
 
     def exited(self):
         """The processes that ended although no fault was aimed at them."""
-        return [process for process in (self.beat, *self.workers) if not process.running]
+        return [each for each in self.cluster.processes if not each.running and each not in self._killed]
+
+    def _kill_process(self, process):
+        if process.running:
+            self._killed.append(process)
+        process.kill()
 
     def _kill(self, server):
         server.kill()

@@ -4,10 +4,10 @@ from tests.chaos.checks import find_problems
 
 
 def problems_of(cluster, run):
-    problems = list(find_problems(cluster, run.dispatched))
+    problems = [f"exited by itself: see {process.log_path}" for process in run.deployment.exited()]
     if waiting := len(run.cases) - len(run.dispatched):
         problems.append(f"stuck: the run stalled with {waiting} workflows still to dispatch")
-    return problems + [f"exited by itself: see {process.log_path}" for process in run.deployment.exited()]
+    return [*problems, *find_problems(cluster, run.dispatched)]
 
 
 def figures(cluster, run):

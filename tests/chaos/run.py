@@ -13,8 +13,8 @@ from tests.chaos.watch import Watch
 from tests.support.cluster import Cluster
 from tests.support.servers import MySQLServer
 
-WAVE = 100  # Dispatched at once, so that a backlog and its bursts alternate with single hints.
-MOST_UNFINISHED = 600  # So that a recovery's time is not merely a backlog's.
+WAVE = 250  # Dispatched at once, so that a backlog and its bursts alternate with single hints.
+MOST_UNFINISHED = 1000  # So that a recovery's time is not merely a backlog's.
 STUCK_SECONDS = 30
 
 
@@ -29,7 +29,7 @@ def start_cluster(stack, directory):
 class Run:
     """Each of `faults` strikes at least once, and they go on until the last workflow is dispatched."""
 
-    def __init__(self, cluster, seed, workflows, faults=FAULTS, calm_seconds=(1, 3), say=print):
+    def __init__(self, cluster, seed, workflows, faults=FAULTS, calm_seconds=(2, 4), say=print):
         self.cases = cases.draw(cluster.queuety, Random(seed), workflows)
         self.watch = Watch(cluster)
         self.deployment = Deployment(cluster, Random(seed))
@@ -59,10 +59,11 @@ class Run:
 
     def _dispatch(self):
         random, late = Random(self._seed), []
-        size = min(WAVE, len(self.cases) // len(self._faults) or 1)
+        size = min(WAVE, len(self.cases) // (len(self._faults) + 1) or 1)
         for start in range(0, len(self.cases), size):
-            # A short run keeps some of its work for each kind of fault.
-            while self.watch.unfinished > MOST_UNFINISHED or self._struck < start // size < len(self._faults):
+            # However quick the machine, some of the work is kept for each kind of fault.
+            faults_first = start * (len(self._faults) + 1) // len(self.cases)
+            while self.watch.unfinished > MOST_UNFINISHED or self._struck < faults_first:
                 if self._stop.wait(0.05):
                     return
             due, late = late, []

@@ -15,7 +15,7 @@ SHORT_FAULTS = [fault for fault in FAULTS if fault.startswith("kill_")] + ["free
 def played(tmp_path_factory):
     with contextlib.ExitStack() as stack:
         cluster = start_cluster(stack, tmp_path_factory.mktemp("chaos"))
-        run = Run(cluster, seed=1, workflows=240, faults=SHORT_FAULTS, calm_seconds=(0.1, 0.3))
+        run = Run(cluster, seed=1, workflows=280, faults=SHORT_FAULTS, calm_seconds=(0.1, 0.3))
         run.play()
         yield cluster, run
 
