@@ -6,7 +6,7 @@ import sys
 import time
 
 from benchmarks.figures import markdown
-from benchmarks.scale import fan_outs, million, sleepers
+from benchmarks.scale import fan_outs, million, recovery, sleepers
 
 # A scenario takes a function that scales an amount of work, opens its sites, and yields `Figure`s.
 SCENARIOS = {
@@ -14,6 +14,7 @@ SCENARIOS = {
     "children": fan_outs.children,
     "sleepers": sleepers.sleepers,
     "delay": sleepers.delay,
+    "recovery": recovery.recovery,
     "million": million.million,
 }
 

@@ -84,6 +84,15 @@ class Site:
         finally:
             flower.kill()
 
+    @contextmanager
+    def beat(self):
+        arguments = ["beat", f"--schedule={self.redis.directory}/schedule"]
+        beat = _celery(arguments, self.redis.directory / "beat.log", self._addresses)
+        try:
+            yield
+        finally:
+            beat.kill()
+
     def chain(self, length):
         builder = self.queuety.workflow(f"chain{length}")
         for _ in range(length - 1):

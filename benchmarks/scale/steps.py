@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import time
 from functools import cache
 
@@ -35,6 +36,14 @@ def report(state):
     """The last step of whatever is timed. It reads the clock itself, so no polling is timed."""
     _reports().rpush(report_key(current_step().workflow_id), json.dumps([time.time(), os.getpid()]))
     return add_key(state)
+
+
+@step
+def die_once(state):
+    """Reports each attempt. The first is killed as it starts, with the whole of its lease still to run."""
+    report(state)
+    if current_step().attempt == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def report_key(workflow_id):
