@@ -89,8 +89,9 @@ class Simulation:
     # The broker and the workers
 
     def _send(self, hints):
-        self.queue += [(self.now + hint.delay, hint) for hint in hints]
-        self.sent += hints
+        for hint in hints:  # The broker spends the delay; a worker never sees it.
+            self.queue.append((self.now + hint.delay, arriving := hint._replace(delay=0)))
+            self.sent.append(arriving)
 
     def _due(self):
         return [entry for entry in self.queue if entry[0] <= self.now]

@@ -170,10 +170,10 @@ class FanOutKind(Kind[F]):
                 self._release_held(step, turn, tally)
                 self.top_up(step, turn, tally)
                 return None
+            if tally.under_way:
+                _drop_the_rest(turn, tally)
         finally:
             joins.save(turn.tx, turn.workflow.id, tally)
-        if tally.under_way:
-            _drop_the_rest(turn)
         return self.conclude(step, turn, tally)
 
     def _hear_from_child(self, step: F, turn: Turn, child_id: int | None) -> Outcome | None:
@@ -232,8 +232,9 @@ def _child_definition(step: FanOut, link: Link) -> Definition:
     return definition
 
 
-def _drop_the_rest(turn: Turn) -> None:
+def _drop_the_rest(turn: Turn, tally: Tally) -> None:
     """Settled early. Deleting a running item's job fences its result out."""
+    tally.started -= tally.under_way  # They will never be heard of, so a cleanup must not wait for them.
     for job in jobs.live(turn.tx, turn.workflow.id):
         if job.slot >= 0:
             jobs.delete(turn.tx, turn.workflow.id, job.slot)

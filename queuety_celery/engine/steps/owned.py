@@ -15,6 +15,8 @@ def hear(turn: Turn, link: Link, definition: Definition) -> str | Failure | None
     """The keys that a child wrote, or why it failed; or None while there is more to come from it."""
     tx, parent = turn.tx, turn.workflow
     child, state = workflows.states(tx, [link.target_id])[link.target_id]
+    if turn.ended_for_good and not child.outcome:  # It may have been retried since `stop` saw it failed.
+        turn.tell(child.id, Role.CANCEL)
     if not child.outcome or child.cleanup in ("draining", "running"):
         return None
     if child.retries < link.retries and (child.outcome is WorkflowStatus.FAILED or _half_undone(child)):
