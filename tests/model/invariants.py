@@ -94,7 +94,8 @@ def every_job_is_hinted(tables, hints):
 
 def at_rest(tables, runs):
     """Nothing is due or running, so each workflow must have a reason to stand where it does."""
-    timed = {job[0] for job in tables.jobs if job[3] == "timed" and job[1] >= -1}
+    # No hint is due, so a job that has one is in a backoff.
+    timed = {job[0] for job in tables.jobs if job[3] in ("timed", "hinted") and job[1] >= -1}
     assert not [job for job in tables.jobs if job[3] in ("leased", "held")], "a job is left behind"
     working = {
         row[0]
