@@ -9,7 +9,7 @@ import msgspec
 from ..codec import Json
 from ..definition.model import Definition, HandlerRef
 from ..errors import Failure
-from ..store import history, jobs, lanes
+from ..store import history, jobs, lanes, workflows
 from ..store.jobs import Job, Reason, Role
 from ..store.transaction import Hint, Transaction
 from . import advance, cleanup, control, ending
@@ -101,7 +101,9 @@ def take_back(engine: Engine, tx: Transaction, lease: lanes.Expired) -> Job | No
     if not (lanes.seize(tx, lease) and (found := jobs.leased(tx, lease.hint, lease.token))):
         return None
     job, workflow = found.job, found.loaded.workflow
-    if job.role is Role.STEP:  # In a burst the row stays as it was at the first step.
+    if job.role is Role.STEP:
+        # A burst leaves the job's row as it was at its first step, and checks only the workflow's revision.
+        workflows.outdate_snapshots(tx, workflow.id)
         job.visit, job.position = workflow.visit, workflow.position
         job.label = label_of(engine.definitions.of(tx, workflow), job.role, job.position)
     jobs.release(tx, job)

@@ -180,9 +180,13 @@ class Turn:
             self._lease(job)
         lease = self.engine.settings.lease_seconds
         if self._finished and not self._finished[1].sent and self._finished[0].slot == slot:
-            jobs.succeed(self.tx, self._finished[0], job, lease)
-            self.tx.supersede(self._finished[1])
-            self._finished = None
+            (finished, delete), self._finished = self._finished, None
+            if jobs.differs_only_in_place(finished, job):
+                # The workflow's row has the place, and its revision is the fence: see calls.take_back.
+                self.tx.withdraw(delete)
+            else:
+                jobs.succeed(self.tx, finished, job, lease)
+                self.tx.supersede(delete)
         else:
             jobs.add(self.tx, job, since=since, lease=lease)
 

@@ -55,6 +55,9 @@ class BatchedTransaction(Transaction):
         if commit:
             self.committing = True
             texts.append("COMMIT")
+            if self.dialect.mariadb and not any(statement and statement.sql.reads for statement in results):
+                # The server answers each statement in a packet of its own, and a block in just one.
+                texts, results = [f"BEGIN NOT ATOMIC {';'.join(texts)};END"], []
         if texts:
             self._round_trip(texts, results)
 

@@ -102,6 +102,7 @@ class Database:
         self.pools.get().transactions.raw_connection().close()
         with _schema_lock.get(), self.pools.get().handlers.connect() as connection:
             max_packet = schema.check_server(connection)
+            self.dialect.mariadb = getattr(connection.dialect, "is_mariadb", False)
             tables(connection, self.settings.table_prefix)
         self.pools.get().handlers.dispose()
         self._max_packet = max_packet

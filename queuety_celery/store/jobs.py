@@ -61,10 +61,6 @@ class Job:
     def index(self) -> int | None:
         return self.slot if self.slot >= 0 else None
 
-    @property
-    def pristine(self) -> bool:
-        return self.attempts == 1 and not (self.passes or self.retries or self.was_held or self.has_progress)
-
     def hint(self, delay: float = 0.0) -> Hint:
         return Hint(self.workflow_id, self.slot, self.visit, self.queue, self.label, delay)
 
@@ -128,7 +124,6 @@ _FINISH = Sql("DELETE FROM {jobs} WHERE " + _HELD)
 _FINISH_ALL = Sql(
     "DELETE FROM {jobs} WHERE workflow_id = :workflow_id AND slot IN [slots] AND token = :token"
 )
-_STILL_HELD = Sql("SELECT 1 FROM {jobs} WHERE " + _HELD + " {for_share}")
 _RELEASE = Sql(f"""
     UPDATE {{jobs}}
     SET visit = :visit, position = :position, label = :label,
@@ -189,14 +184,18 @@ def add(
         tx.hints.append(job.hint(delay))
 
 
+def differs_only_in_place(finished: Job, job: Job) -> bool:
+    """Whether the row of a job that has finished would do as it is for the next."""
+    same_purpose = finished.role is job.role is Role.STEP and finished.priority == job.priority
+    used = finished.passes or finished.retries or finished.was_held or finished.has_progress
+    return same_purpose and finished.token == job.token and finished.attempts == job.attempts and not used
+
+
 def succeed(tx: Transaction, finished: Job, job: Job, lease: float) -> None:
     """Finish one job and add the next in a single fenced statement, by reusing the row."""
     if not job.token:
         tx.expect(_SUCCEED_HINTED, **_identity(finished), **_purpose(job), queue=job.queue.encode())
         tx.hints.append(job.hint())
-    elif finished.role is job.role is Role.STEP and finished.priority == job.priority and finished.pristine:
-        # Only its place would change, and the workflow's row says that. Whoever ends the lease writes it.
-        tx.expect(_STILL_HELD, **_identity(finished))
     else:
         tx.expect(_SUCCEED_LEASED, **_identity(finished), **_purpose(job), lease=micros(lease))
 

@@ -7,7 +7,7 @@ without locks; what they find is then changed by primary key, skipping what is l
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from . import sessions
+from . import sessions, workflows
 from .jobs import CALL
 from .sql import SECOND, Sql, micros
 from .transaction import Hint, Row, Transaction
@@ -92,13 +92,15 @@ def expired(tx: Transaction, limit: int) -> list[Expired]:
 
 
 def seize(tx: Transaction, lease: Expired) -> bool:
-    """Lock the job of an expired lease, unless it was renewed or finished meanwhile."""
+    """Lock the job of an expired lease, and a call's workflow, unless it was renewed or finished meanwhile."""
     job = {"workflow_id": lease.hint.workflow_id, "slot": lease.hint.slot}
     still_expired = ("leased", lease.token, 1)
     if tx.row(_READ, **job) != still_expired:
         return False
     # Before the lock, because a worker that froze in its handler's transaction may hold the job's row.
     sessions.kill(tx, lease.token)
+    if lease.hint.slot == CALL and not workflows.try_lock(tx, lease.hint.workflow_id):
+        return False
     return tx.row(_LOCK, **job) == still_expired
 
 

@@ -40,6 +40,7 @@ class Sql:
 class Dialect:
     def __init__(self, *, sqlite: bool, prefix: str) -> None:
         self.sqlite = sqlite
+        self.mariadb = False  # Known once connected.
         self.offset = 0  # How far a test has moved the clock.
         clauses = {name: text.format(prefix=prefix) for name, text in (_SQLITE if sqlite else _MYSQL).items()}
         self._names = clauses | {name: f"`{prefix}{name}`" for name in NAMES}

@@ -35,7 +35,7 @@ class Hint(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Statement:
-    """A queued statement. Its results are there once the transaction has flushed or committed."""
+    """A queued statement. Its results are there after a flush; its rows also after a commit."""
 
     sql: Sql
     parameters: dict[str, Any]
@@ -72,6 +72,9 @@ class Transaction:
         """
         self._queued.append(statement := Statement(sql, parameters, count))
         return statement
+
+    def withdraw(self, unsent: Statement) -> None:
+        self._queued.remove(unsent)
 
     def supersede(self, earlier: Statement) -> None:
         """Put the statement queued last in the place of an unsent one that it makes needless."""

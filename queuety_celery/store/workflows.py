@@ -141,6 +141,8 @@ _SAVE_IN_PLACE = Sql("""
 _READ = Sql("SELECT record, revision FROM {workflows} WHERE id = :id")
 _LOCK = Sql(_READ.text + " {for_update}")
 _LOCK_AT = Sql("SELECT 1 FROM {workflows} WHERE id = :id AND revision = :revision {for_update}")
+_TRY_LOCK = Sql("SELECT 1 FROM {workflows} WHERE id = :id {skip_locked}")
+_OUTDATE = Sql("UPDATE {workflows} SET revision = revision + 1 WHERE id = :id")
 _STATE = Sql("SELECT state FROM {workflows} WHERE id = :id")
 _WHOLE = Sql("SELECT record, created_at, finished_at, state FROM {workflows} WHERE id = :id")
 _STANDINGS = Sql("SELECT id, status, cleanup, retries, finished_at FROM {workflows} WHERE id IN [ids]")
@@ -204,6 +206,14 @@ def load(tx: Transaction, workflow_id: int, *, lock: bool) -> Loaded | None:
 
 def lock_at(tx: Transaction, workflow_id: int, revision: int) -> Statement:
     return tx.expect(_LOCK_AT, id=workflow_id, revision=revision)
+
+
+def try_lock(tx: Transaction, workflow_id: int) -> bool:
+    return bool(tx.rows(_TRY_LOCK, id=workflow_id))
+
+
+def outdate_snapshots(tx: Transaction, workflow_id: int) -> None:
+    tx.run(_OUTDATE, id=workflow_id)
 
 
 def state(tx: Transaction, workflow_id: int) -> str:
