@@ -54,10 +54,14 @@ class BatchedTransaction(Transaction):
         guard()
         if commit:
             self.committing = True
-            texts.append("COMMIT")
-            if self.dialect.mariadb and not any(statement and statement.sql.reads for statement in results):
+            if (
+                self.dialect.mariadb
+                and texts[1:]
+                and not any(statement and statement.sql.reads for statement in results)
+            ):
                 # The server answers each statement in a packet of its own, and a block in just one.
                 texts, results = [f"BEGIN NOT ATOMIC {';'.join(texts)};END"], []
+            texts.append("COMMIT")
         if texts:
             self._round_trip(texts, results)
 

@@ -92,7 +92,7 @@ def expired(tx: Transaction, limit: int) -> list[Expired]:
 
 
 def seize(tx: Transaction, lease: Expired) -> bool:
-    """Lock the job of an expired lease, and a call's workflow, unless it was renewed or finished meanwhile."""
+    """Lock an expired lease's job, and a call's workflow, unless it was renewed or finished since."""
     job = {"workflow_id": lease.hint.workflow_id, "slot": lease.hint.slot}
     still_expired = ("leased", lease.token, 1)
     if tx.row(_READ, **job) != still_expired:

@@ -32,8 +32,9 @@ class Reconciler:
         """Make a pass if one is due and nobody else takes it."""
         last = self._database.read(passes.last)
         # Ticks that queued up behind a backlog come to nothing. A worker stands in once beat has missed
-        # two, and from then on keeps the pace.
-        periods = 0.5 if by_beat else 2 if last and last.by_beat else 1
+        # two, and from then on keeps the pace, until beat's next tick takes over again.
+        after_beat = bool(last and last.by_beat)
+        periods = (0.5 if after_beat else 0) if by_beat else (2 if after_beat else 1)
         if last and 0 <= last.age < periods * self._period:
             return False
         if not self._database.transact(partial(passes.begin, after=last, by_beat=by_beat)):
