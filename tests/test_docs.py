@@ -1,4 +1,4 @@
-"""The examples in README.md and docs/*.md run, and their links lead somewhere.
+"""The examples in README.md and docs/*.md run, their links lead somewhere, and api.md is complete.
 
 A page's ```python blocks run in order as one script, so a later block may use an earlier one's names.
 The script runs in a process of its own, in an empty temporary folder, with no servers: use
@@ -19,10 +19,16 @@ from pathlib import Path
 
 import pytest
 
+import queuety_celery
+from queuety_celery.testing import Sandbox
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^(?P<not_run><!-- not run: .+? -->\n+)?```python\n(?P<code>(?s:.*?))^```$", re.MULTILINE)
 LOCAL_LINK = re.compile(r"\]\((?!\w+:)([^)#]+)[^)]*\)")
+API = (ROOT / "docs/api.md").read_text()
+# What the worker asks of a step's context. Handlers have no use for these.
+WORKERS_OWN = {"description", "in_branch", "last_attempt", "timeout", "will_retry", "write"}
 
 
 def name_of(page):
@@ -68,3 +74,27 @@ def test_links_lead_to_files():
 def test_the_readme_lists_every_page():
     listed = LOCAL_LINK.findall((ROOT / "README.md").read_text())
     assert [name_of(page) for page in PAGES[1:] if name_of(page) not in listed] == []
+
+
+def missing_from(text, names):
+    return [name for name in names if not re.search(rf"`(Queuety\.)?{name}[`(]", text)]
+
+
+def test_the_api_reference_has_every_exported_name():
+    assert missing_from(API, queuety_celery.__all__) == []
+
+
+@pytest.mark.parametrize(
+    ("heading", "owner", "left_out"),
+    [
+        ("Queuety", queuety_celery.Queuety, ()),
+        ("WorkflowBuilder", queuety_celery.WorkflowBuilder, ()),
+        ("StepContext", queuety_celery.StepContext, WORKERS_OWN),
+        ("queuety_test", Sandbox, ()),
+    ],
+)
+def test_the_api_reference_has_every_public_method(heading, owner, left_out):
+    section = API.split(f"\n## `{heading}`\n")[1].split("\n## ")[0]
+    public = [name for name in dir(owner) if not name.startswith("_") and name not in left_out]
+    assert public
+    assert missing_from(section, public) == []
