@@ -60,7 +60,7 @@ class BatchedTransaction(Transaction):
                 and not any(statement and statement.sql.reads for statement in results)
             ):
                 # The server answers each statement in a packet of its own, and a block in just one.
-                texts, results = [f"BEGIN NOT ATOMIC {';'.join(texts)};END"], []
+                texts, results = [f"BEGIN NOT ATOMIC {';'.join(texts)};END"], [None]
             texts.append("COMMIT")
         if texts:
             self._round_trip(texts, results)
