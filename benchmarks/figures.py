@@ -7,7 +7,8 @@ CHAINS = {"chain10": (10, 300), "chain3": (3, 400), "chain1": (1, 600)}  # (step
 FAN_OUT_ITEMS = 1000
 LATENCY_TRIPS = 25
 
-UNITS = {**dict.fromkeys(CHAINS, "steps/s"), "fan_out": "items/s", "latency_ms": "ms"}
+# A system that cannot dispatch many workflows in one call stands in `chain1_many` with its `chain1`.
+UNITS = {**dict.fromkeys([*CHAINS, "chain1_many"], "steps/s"), "fan_out": "items/s", "latency_ms": "ms"}
 OURS = "queuety"
 
 

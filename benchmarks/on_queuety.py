@@ -49,4 +49,5 @@ if __name__ == "__main__":
         [load.celery_worker("benchmarks.on_queuety")],
         chain=lambda steps: chain(steps).dispatch({"user": 1}),
         fan_out=lambda items: fan_out.dispatch({"items": list(range(items))}),
+        many=lambda steps, workflows: chain(steps).dispatch_many([{"user": 1}] * workflows),
     )

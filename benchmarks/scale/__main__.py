@@ -6,7 +6,7 @@ import sys
 import time
 
 from benchmarks.figures import markdown
-from benchmarks.scale import fan_outs, million, recovery, sleepers
+from benchmarks.scale import breadth, capacity, fan_outs, million, recovery, sleepers
 
 # A scenario takes a function that scales an amount of work, opens its sites, and yields `Figure`s.
 SCENARIOS = {
@@ -16,6 +16,9 @@ SCENARIOS = {
     "delay": sleepers.delay,
     "recovery": recovery.recovery,
     "million": million.million,
+    "slots": capacity.slots,
+    "database_cpu": capacity.database_cpu,
+    "breadth": breadth.breadth,
 }
 
 

@@ -24,3 +24,18 @@ class Figure(NamedTuple):
             targets[f"at most {self.style.format(self.at_most)}"] = self.value <= self.at_most
         verdict = "yes" if all(targets.values()) else "**no**"
         return [self.name, self.shown, ", ".join(targets), verdict if targets else ""]
+
+
+class Failure(NamedTuple):
+    """Stands in for a figure that could not be measured."""
+
+    name: str
+    error: Exception
+
+    @property
+    def shown(self):
+        return f"failed with {type(self.error).__name__}"
+
+    @property
+    def row(self):
+        return [self.name, self.shown, "", "**no**"]

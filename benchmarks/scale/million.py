@@ -133,14 +133,14 @@ def _pages(site, ids):
     }
     with site.flower() as address:
         for page, paths in pages.items():
-            first, *later = [_ms(_load, address + path) for path in paths]
+            first, *later = [_ms(load_page, address + path) for path in paths]
             yield Figure(f"Flower's `{page}`, first load", first, "{:.0f} ms", at_most=300)
             yield Figure(
                 f"Flower's `{page}`, slowest of {len(later)} more", max(later), "{:.0f} ms", at_most=300
             )
 
 
-def _load(url):
+def load_page(url):
     with urlopen(url, timeout=60) as response:
         assert b"/workflows" in response.read(), f"{url} is not a page of the Workflows tab"
 

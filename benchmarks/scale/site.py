@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import sys
 import time
 from contextlib import ExitStack, contextmanager, suppress
@@ -31,11 +32,12 @@ class Report(NamedTuple):
 
 
 @contextmanager
-def open_site():
+def open_site(slots=WORKERS, **variables):
+    """`variables` are added to the worker's environment."""
     with MySQLServer(durable=True) as mysql, RedisServer() as redis, ExitStack() as cleanup:
         broker, database = f"{redis.url}/0", mysql.url(mysql.create_database(DATABASE))
         addresses = {"BENCH_BROKER": broker, "BENCH_DATABASE": database, "BENCH_REPORTS": f"{redis.url}/1"}
-        worker = _celery(["worker", "-c", WORKERS], redis.directory / "worker.log", addresses)
+        worker = _celery(["worker", "-c", slots], redis.directory / "worker.log", addresses | variables)
         cleanup.callback(worker.kill)
         queuety = Queuety(Celery("scale", broker=broker), database_url=database)
         cleanup.callback(queuety.close)
@@ -92,6 +94,20 @@ class Site:
             yield
         finally:
             beat.kill()
+
+    @contextmanager
+    def extra_worker(self, queue):
+        arguments = ["worker", "-c", WORKERS, "-Q", queue, "-n", queue]
+        worker = _celery(arguments, self.redis.directory / "extra.log", self._addresses)
+        try:
+            yield
+        finally:
+            worker.kill()
+
+    def python(self, *arguments):
+        """Run a new interpreter that knows this site's addresses, and return what it printed."""
+        command = [sys.executable, *map(str, arguments)]
+        return subprocess.check_output(command, cwd=ROOT, env=os.environ | self._addresses, timeout=60)
 
     def chain(self, length):
         builder = self.queuety.workflow(f"chain{length}")

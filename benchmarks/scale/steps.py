@@ -7,8 +7,12 @@ import time
 from functools import cache
 
 import redis
+from celery import shared_task
 
-from queuety_celery import PermanentError, current_step, step
+from queuety_celery import PermanentError, StreamingStep, current_step, step
+
+NAP_SECONDS = 0.05
+NAPS = "naps"
 
 
 @step
@@ -44,6 +48,43 @@ def die_once(state):
     report(state)
     if current_step().attempt == 1:
         os.kill(os.getpid(), signal.SIGKILL)
+
+
+@step
+def nap(state):
+    """Counts its runs by process."""
+    time.sleep(NAP_SECONDS)
+    _reports().hincrby(NAPS, os.getpid())
+
+
+@step
+def count(state):
+    passes = state.get("passes", 0) + 1
+    return {"passes": passes, "enough": passes >= state["size"]}
+
+
+@step
+def rewrite(state):
+    return {"text": state["text"][::-1]}
+
+
+@step
+class Clock(StreamingStep):
+    """Each chunk is the time at which it was made."""
+
+    def stream(self, state, existing_chunks):
+        for _ in range(state["size"] - len(existing_chunks)):
+            yield str(time.time())
+
+
+@shared_task
+def increment(number):
+    return {"number": number + 1}
+
+
+@shared_task
+def echo(value):
+    return value
 
 
 def report_key(workflow_id):
