@@ -84,8 +84,15 @@ class Turn:
                 self.workflow.cleanup,
                 self.workflow.retries,
             ) == self._listed
+            just_failed = self.workflow.failures != self._record.get("failures", 0)  # Also after a retry.
             workflows.save(
-                self.tx, self.workflow, record, snapshot.revision, state, same_standing=same_standing
+                self.tx,
+                self.workflow,
+                record,
+                snapshot.revision,
+                state,
+                same_standing=same_standing,
+                just_failed=just_failed,
             )
             snapshot.revision += 1
             if self._lock and not self._lock.sent:  # The save takes the same lock and makes the same check.

@@ -131,7 +131,7 @@ _SAVE = Sql("""
     UPDATE {workflows}
     SET revision = revision + 1, record = :record, state = COALESCE(:state, state), status = :status,
         cleanup = :cleanup, retries = :retries,
-        finished_at = CASE WHEN :ended THEN COALESCE(finished_at, {now}) END
+        finished_at = CASE WHEN :just_failed THEN {now} WHEN :ended THEN COALESCE(finished_at, {now}) END
     WHERE id = :id AND revision = :revision
 """)
 _SAVE_IN_PLACE = Sql("""
@@ -185,6 +185,7 @@ def save(
     state: str | None,
     *,
     same_standing: bool,
+    just_failed: bool,
 ) -> None:
     row = {
         "id": workflow.id,
@@ -196,7 +197,7 @@ def save(
         tx.expect(_SAVE_IN_PLACE, **row)
     else:
         standing = {"status": workflow.status.value, "cleanup": workflow.cleanup, "retries": workflow.retries}
-        tx.expect(_SAVE, **row, **standing, ended=workflow.outcome is not None)
+        tx.expect(_SAVE, **row, **standing, ended=workflow.outcome is not None, just_failed=just_failed)
 
 
 def load(tx: Transaction, workflow_id: int, *, lock: bool) -> Loaded | None:

@@ -109,3 +109,12 @@ def test_a_reader_that_reconnects_stays_with_its_pass(queuety, run):
     queuety.run_until_idle()
     assert [chunk.text for chunk in queuety.stream(workflow_id, after=second.seq)] == ["1c"]
     assert [chunk.text for chunk in queuety.stream(workflow_id)] == ["2a", "2b", "2c"]
+
+
+def test_a_retry_that_fails_at_once_has_a_new_finishing_time(queuety, run, advance):
+    first = run(queuety.workflow("w").for_each("missing", fail))
+    advance(hours=1)
+    queuety.retry_workflow(first.workflow_id)
+    again = queuety.workflow_status(first.workflow_id)
+    assert again.status == "failed"
+    assert (again.finished_at - first.finished_at).total_seconds() >= 3600
