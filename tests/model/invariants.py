@@ -130,8 +130,9 @@ def _check_ended(run, working):
     assert not run.hooks_due - ({"on_failure"} if run.outcome == "cancelled" else set()), "a hook never ran"
     assert not (run.compensates and run.left_to_undo()), f"workflow {run.id} was not compensated"
     if run.outcome == "cancelled":
-        assert all(child.outcome for child in run.children.values()), "a child outlives its cancelled parent"
-        owing = [each.id for each in run.children.values() if each.outcome != "completed" and each.to_undo]
+        children = [child for child in run.children.values() if not child.on_its_own]
+        assert all(child.outcome for child in children), "a child outlives its cancelled parent"
+        owing = [each.id for each in children if each.outcome != "completed" and each.to_undo]
         assert not owing, f"workflow {run.id} is clean, and its children {owing} are not"
     if run.outcome != "failed" or run.undoing:
         assert run.id not in working, f"workflow {run.id} has left working rows behind"

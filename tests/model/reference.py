@@ -34,7 +34,7 @@ class Run:
         self.position = self.visit = self.last_event = 0
         self.outcome = self.ended_at = self.group = self.slot = None
         self.paused = self.undoing = self.cleanup_failed = self.answered = self.cascaded = self.heard = False
-        self.was_undoing = self.has_failed_cleanup = self.cleaning = False
+        self.was_undoing = self.has_failed_cleanup = self.cleaning = self.on_its_own = False
         self.began_at = world.now
         self.loops, self.keys, self.spent, self.orphaned = {}, {}, {}, {}
         self.signals, self.to_undo, self.calls, self.hooks_due, self.started = [], [], [], set(), []
@@ -348,6 +348,8 @@ class Run:
             return
         assert self.outcome == "failed"
         assert not self.undoing, "a compensated workflow is retried"
+        # A parent that has begun to undo its own steps has let go of its children.
+        self.on_its_own |= bool(self.parent and self.parent.undoing and self.world.command == ("retry", self))
         self.cleaning = False
         self.outcome, self.gave_up, self.began_at, self.hooks_due = None, False, self.world.now, set()
         if self.step and self.step.kind != "delay":
