@@ -12,7 +12,6 @@ from tests.support.waiting import wait_until
 
 SAMPLES = 10
 RESTART_SECONDS, RESEND_SECONDS = 40, 15
-LAST_PASS = "SELECT MAX(passed_at) FROM queuety_reconciler"
 
 
 def recovery(scaled):
@@ -46,15 +45,7 @@ def _as_beat_dies(site, samples):
 
 
 def _wait_for_a_pass_by_beat(site):
-    """A worker that began before beat stands in for it, and may go on doing so. Make it hold back."""
-
-    def a_new_pass_was_by_beat():
-        site.mysql.execute("UPDATE queuety_reconciler SET by_beat = 1", database=DATABASE)
-        newer = f"SELECT MAX(by_beat) FROM queuety_reconciler WHERE passed_at > {site.value(LAST_PASS)}"
-        wait_until(lambda: site.value(newer) is not None, "the next pass", interval=0.1)
-        return site.value(newer)
-
-    wait_until(a_new_pass_was_by_beat, "a pass by beat", timeout=30)
+    wait_until(lambda: site.queuety.health().reconciled_by_beat, "a pass by beat", interval=0.1, timeout=30)
 
 
 def _measure(site, samples):

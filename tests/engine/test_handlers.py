@@ -7,7 +7,7 @@ import textwrap
 
 import pytest
 
-from queuety_celery import DefinitionError, QueuetyError, current_step, step
+from queuety_celery import DefinitionError, Queuety, QueuetyError, current_step, step
 from tests.support import ledger
 
 
@@ -158,3 +158,16 @@ def test_a_coroutine_step_runs_when_the_caller_is_in_an_event_loop(queuety, run)
         return run(queuety.workflow("w").then(coroutine), {"n": 1})
 
     assert asyncio.run(main()).state == {"n": 2}
+
+
+def test_a_step_that_its_factory_has_replaced_is_refused():
+    def make(amount):
+        @step
+        def charge(state):
+            return {"charged": amount}
+
+        return charge
+
+    first, _ = make(1), make(2)
+    with pytest.raises(DefinitionError, match="name of its own"):
+        Queuety().workflow("w").then(first)
