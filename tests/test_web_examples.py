@@ -123,6 +123,8 @@ def events(response):
 
 
 def test_a_draft_streams_live_and_resumes_from_the_last_event(review):
+    # This waits for the tables. A worker frozen while it creates them would keep the server waiting.
+    assert review.http.get("/articles/999/draft").status_code == 404
     review.worker.freeze()  # The reader is there before the first word.
     url = f"/articles/{start_article(review)}/draft"
     with review.http.stream("GET", url) as response:

@@ -21,6 +21,9 @@ class Unprintable(Exception):
 
 
 class Uninspectable(Exception):
+    def __str__(self):
+        return "do not look"
+
     def __getattr__(self, name):
         raise KeyError(name)
 
