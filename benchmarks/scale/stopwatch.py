@@ -8,6 +8,7 @@ import threading
 import time
 from contextlib import contextmanager
 
+from tests.support.proxy import COMMITS
 from tests.support.servers import HOST
 
 _LOCKS = re.compile(rb"FOR UPDATE|DELETE |INSERT ")
@@ -41,7 +42,7 @@ def _relay(client, server, durations):
         if source is server:
             answered = now
         else:
-            if requests.endswith((b"COMMIT", b"ROLLBACK")):
+            if requests.endswith((*COMMITS, b"ROLLBACK")):
                 if _LOCKS.search(requests):
                     durations.append(answered - began)
                 requests = b""

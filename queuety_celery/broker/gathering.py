@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 
 from ..store.transaction import Hint
 
+BACKLOG = 16  # So many jobs, from one commit or one rush, are a backlog from the start.
 _RUSH_GAP_SECONDS = 0.004
-_RUSH_FROM = 32  # Dispatches in a row, each that soon after the last.
 _HOLD_SECONDS = 0.02
 
 
@@ -28,13 +28,13 @@ class Gatherer:
             now = time.monotonic()
             rushed = self._held or now - self._last_at < _RUSH_GAP_SECONDS
             self._in_a_row, self._last_at = self._in_a_row + 1 if rushed else 0, now
-            if self._in_a_row < _RUSH_FROM:
+            if self._in_a_row < BACKLOG:
                 return False
             if not self._held:
                 timer = threading.Timer(_HOLD_SECONDS, self.flush)
                 timer.daemon = False  # So that a process which exits now sends them first.
                 timer.start()
-            self._held.append(hint)
+            self._held.append(hint._replace(together=True))
             return True
 
     def flush(self) -> None:

@@ -5,7 +5,6 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from celery import Celery
@@ -15,7 +14,7 @@ from ..settings import Settings
 from ..store.transaction import Hint
 from ..worker.reconciler import HORIZON_PERIODS
 from .alarms import Alarms
-from .gathering import Gatherer
+from .gathering import BACKLOG, Gatherer
 
 log = logging.getLogger("queuety_celery")
 
@@ -23,8 +22,7 @@ RUN, MARKER, RECONCILE = "queuety.run", "queuety.marker", "queuety.reconcile"
 
 _SOCKET_SECONDS = 0.3
 _SKIP_SECONDS = 1.0
-# So many jobs at once are a backlog from the start, and their hints share messages.
-_GROUP_FROM, _GROUP_SIZE = 16, 40
+_GROUP_SIZE = 40
 _TRANSPORT_OPTIONS = {
     "max_retries": 0,
     **dict.fromkeys(("socket_timeout", "socket_connect_timeout"), _SOCKET_SECONDS),  # Redis
@@ -46,15 +44,15 @@ class HintSender:
         # Connections of our own: the app's pool has no time-outs, and blocks for ever once exhausted.
         self._idle: PerProcess[deque[Any]] = PerProcess(deque)
         self._alarms = PerProcess(lambda: Alarms(self.send))
-        self._gatherer = PerProcess(lambda: Gatherer(partial(self._send, group_from=2)))
+        self._gatherer = PerProcess(lambda: Gatherer(self._send))
         self._skip_until = 0.0
 
     def send(self, hints: Sequence[Hint]) -> None:
         first_of_a_workflow = len(hints) == 1 and hints[0].dispatched
         if not (first_of_a_workflow and self._groups and self._gatherer.get().holds(hints[0])):
-            self._send(hints, _GROUP_FROM)
+            self._send(hints)
 
-    def _send(self, hints: Sequence[Hint], group_from: int) -> None:
+    def _send(self, hints: Sequence[Hint]) -> None:
         by_queue: dict[str, list[Hint]] = {}
         for hint in hints:
             if not hint.delay:
@@ -62,7 +60,7 @@ class HintSender:
             elif hint.delay <= self._horizon:
                 self._alarms.get().set(hint)
         for queue, due in by_queue.items():
-            size = _GROUP_SIZE if self._groups and len(due) >= group_from else 1
+            size = _GROUP_SIZE if self._groups and (due[0].together or len(due) >= BACKLOG) else 1
             for start in range(0, len(due), size):
                 group = due[start : start + size]
                 shown = ", ".join(f"workflow_id={hint.workflow_id}" for hint in group)

@@ -54,14 +54,11 @@ class BatchedTransaction(Transaction):
         guard()
         if commit:
             self.committing = True
-            if (
-                self.dialect.mariadb
-                and texts[1:]
-                and not any(statement and statement.sql.reads for statement in results)
-            ):
-                # The server answers each statement in a packet of its own, and a block in just one.
-                texts, results = [f"BEGIN NOT ATOMIC {';'.join(texts)};END"], [None]
             texts.append("COMMIT")
+            if self.dialect.mariadb and texts[2:]:
+                # The server answers each statement in a packet of its own, and a block's writes in one.
+                texts = [f"BEGIN NOT ATOMIC {';'.join(texts)};END"]
+                results = [statement for statement in results if statement and statement.sql.reads]
         if texts:
             self._round_trip(texts, results)
 

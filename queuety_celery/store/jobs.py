@@ -113,10 +113,23 @@ _CLAIM = Sql(f"""
     WHERE {_JOB} AND visit = :visit AND phase IN ('timed', 'hinted') AND due_at <= {{now}}
 """)
 _CLAIMED = f"""
-    SELECT {_COLUMNS % "w.revision"}, w.record %s
+    SELECT {_COLUMNS % "w.revision"}, w.record, %s
     FROM {{jobs}} j JOIN {{workflows}} w ON w.id = j.workflow_id WHERE {_HELD}
 """
-_CLAIMED_CALL, _CLAIMED_ITEM = Sql(_CLAIMED % ", w.state"), Sql(_CLAIMED % "")
+_CLAIMED_CALL, _CLAIMED_ITEM = Sql(_CLAIMED % "w.state"), Sql(_CLAIMED % "NULL")
+# Each job gets a token of its own, which can be told from the one given.
+_ALIKE = f"workflow_id IN [ids] AND slot = {CALL}"
+_CLAIM_ALIKE = Sql(f"""
+    UPDATE {{jobs}} {{by_key}}
+    SET phase = 'leased', token = :token - workflow_id, lease_until = {{now}} + :lease, attempts = 1
+    WHERE {_ALIKE} AND visit = :visit AND role = 'step' AND label = :label AND queue = :queue
+      AND phase = 'hinted' AND due_at <= {{now}} AND attempts = 0 AND reason IS NULL
+""")
+_CLAIMED_ALIKE = Sql(f"""
+    SELECT {_COLUMNS % "w.revision"}, w.record, CASE WHEN LENGTH(w.state) < 65536 THEN w.state END, w.id
+    FROM {{jobs}} j {{by_key}} JOIN {{workflows}} w ON w.id = j.workflow_id
+    WHERE {_ALIKE} AND token = :token - workflow_id ORDER BY workflow_id
+""")
 _DUE_WAKE = Sql(
     f"SELECT {_COLUMNS % 0} FROM {{jobs}} j WHERE {_JOB} AND visit = :visit AND due_at <= {{now}}"
 )
@@ -207,10 +220,23 @@ def claim(tx: Transaction, hint: Hint, token: int, lease: float) -> Statement:
     return tx.run(_CLAIMED_CALL if hint.slot == CALL else _CLAIMED_ITEM, **job)
 
 
+def claim_alike(tx: Transaction, like: Job, ids: list[int], token: int, lease: float) -> Statement:
+    """`claim` for those of these workflows whose first attempt at the same step is due.
+
+    A large state is left to be read when its turn comes.
+    """
+    same = {"visit": like.visit, "label": like.label.encode(), "queue": like.queue.encode()}
+    tx.run(_CLAIM_ALIKE, ids=ids, token=token, lease=micros(lease), **same)
+    return tx.run(_CLAIMED_ALIKE, ids=ids, token=token)
+
+
+def claimed_alike(like: Job, token: int, row: Row) -> Claimed:
+    return claimed(Hint(row[-1], CALL, like.visit), token - row[-1], row)
+
+
 def claimed(hint: Hint, token: int, row: Row) -> Claimed:
     job, lateness, revision = _job(hint, row, token)
-    record, *state = row[3:]
-    loaded = Loaded(decode(hint.workflow_id, record), revision, unpack(state[0]) if state else None)
+    loaded = Loaded(decode(hint.workflow_id, row[3]), revision, row[4] and unpack(row[4]))
     return Claimed(job, lateness / SECOND, loaded)
 
 

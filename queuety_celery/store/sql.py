@@ -18,6 +18,7 @@ _MYSQL = {
     "for_share": "LOCK IN SHARE MODE",
     "skip_locked": "FOR UPDATE SKIP LOCKED",
     "insert_new": "INSERT IGNORE",
+    "by_key": "FORCE INDEX (PRIMARY)",
     # Left to choose, MariaDB ignores a bound on the id, and walks to it from one end of the status.
     "by_status": "FORCE INDEX (`{prefix}workflows_by_status`)",
     "by_name": "FORCE INDEX (`{prefix}workflows_by_name`)",

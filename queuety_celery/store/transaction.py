@@ -31,6 +31,7 @@ class Hint(NamedTuple):
     label: str = ""
     delay: float = 0.0
     dispatched: bool = False  # It is for the first job of a workflow that a caller has just dispatched.
+    together: bool = False  # It shares a message with those that it is sent with, however few.
 
 
 @dataclass(slots=True, eq=False)

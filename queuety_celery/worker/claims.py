@@ -34,13 +34,15 @@ class Claims:
         rows = self._database.transact(
             lambda tx: jobs.claim(tx, hint, token, self._lease_seconds), patience=FOR_EVER
         ).rows
-        if not rows:
-            return None
-        job, lateness, loaded = jobs.claimed(hint, token, rows[0])
-        definition = self._definitions.cached(loaded.workflow) or self._database.read(
-            lambda tx: self._definitions.of(tx, loaded.workflow), patience=FOR_EVER
-        )
-        return Claim(job, Snapshot(loaded.workflow, loaded.revision, definition, loaded.state), lateness)
+        return self._with_definition(jobs.claimed(hint, token, rows[0])) if rows else None
+
+    def alike(self, like: Job, workflow_ids: list[int]) -> list[Claim]:
+        """The jobs of these workflows that are for the same step, and have not been tried yet."""
+        token = jobs.new_token()
+        rows = self._database.transact(
+            lambda tx: jobs.claim_alike(tx, like, workflow_ids, token, self._lease_seconds), patience=FOR_EVER
+        ).rows
+        return [self._with_definition(jobs.claimed_alike(like, token, row)) for row in rows]
 
     def more_urgent_than(self, job: Job) -> Claim | None:
         """The broker cannot put our hints ahead of others, so a late worker asks the database."""
@@ -54,3 +56,10 @@ class Claims:
             return self.hinted(hint)
         self._probed_at = time.monotonic()
         return None
+
+    def _with_definition(self, claimed: jobs.Claimed) -> Claim:
+        job, lateness, loaded = claimed
+        definition = self._definitions.cached(loaded.workflow) or self._database.read(
+            lambda tx: self._definitions.of(tx, loaded.workflow), patience=FOR_EVER
+        )
+        return Claim(job, Snapshot(loaded.workflow, loaded.revision, definition, loaded.state), lateness)

@@ -1,8 +1,8 @@
 """From hints to jobs: which to take up, in what order, and for how long to go straight on."""
 
 import time
-from collections import deque
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -11,9 +11,9 @@ from ..engine.core import Engine
 from ..engine.turn import Snapshot, Turn
 from ..errors import Failure, WorkflowNotFound
 from ..processes import PerProcess
-from ..store import lanes, purging
+from ..store import purging
 from ..store.database import FOR_EVER
-from ..store.jobs import CALL, Job
+from ..store.jobs import CALL, Job, Role
 from ..store.transaction import Hint, Transaction
 from . import commits
 from .batch import Batch
@@ -22,6 +22,7 @@ from .claims import Claim, Claims
 from .execution import Execution
 from .host import Host
 from .leases import Lease, LeaseKeeper
+from .lineup import Lineup
 
 
 @dataclass
@@ -54,33 +55,45 @@ class Runner:
 
         Many hints in one message are a backlog. They are run as one burst, and what is left is sent on.
         """
-        report, waiting = Report(), deque(hints)
-        burst = self._burst() if len(hints) > 1 else None
-        try:
-            while waiting:
-                if (hint := waiting.popleft()).slot < CALL:
+        report, burst = Report(), self._burst() if len(hints) > 1 else None
+        with closing(Lineup(self.engine, self._claims, hints)) as lineup:
+            while hint := lineup.next_hint():
+                if hint.slot < CALL:
                     self._wake(hint, report)
                 elif claim := self._claims.hinted(hint):
-                    late = backlog_aware and claim.lateness > self._burst_seconds
-                    self._take_up(claim, waiting, burst or (self._burst() if late else None), report)
-                if burst and not burst.open:
+                    if burst:
+                        self._run_with_its_like(claim, burst, lineup, report)
+                    elif backlog_aware and claim.lateness > self._burst_seconds:
+                        self._run_in_burst(claim, self._burst(), lineup, report)
+                    else:
+                        self._take_up(claim, None, report)
+                if burst and not burst.room:
                     break
-        finally:
-            self._send_on(waiting, singly=False)
         return report
 
     def decline(self, hints: Sequence[Hint]) -> None:
         """Leave the hinted jobs to another worker."""
-        self._send_on(deque(hints), singly=False)
+        Lineup(self.engine, self._claims, hints).close()
 
-    def _take_up(self, claim: Claim, waiting: deque[Hint], burst: Burst | None, report: Report) -> None:
-        if burst:
-            if urgent := self._claims.more_urgent_than(claim.job):
-                commits.pass_on(self.engine, claim.job, claim.snapshot)
-                claim = urgent
-            burst.queue, burst.token = claim.job.queue, claim.job.token
-        if waiting and not self.paces.is_quick(calls.handler_of(claim.snapshot.definition, claim.job)):
-            self._send_on(waiting, singly=True)  # They must not wait behind what may be slow.
+    def _run_with_its_like(self, first: Claim, burst: Burst, lineup: Lineup, report: Report) -> None:
+        """Run a job, and then the others of its message that are for the same step, claimed together."""
+        self._run_in_burst(first, burst, lineup, report)
+        ref = calls.handler_of(first.snapshot.definition, first.job)
+        options = self.engine.options(ref, first.snapshot.definition)
+        while first.job.role is Role.STEP and lineup.claim_ahead(first, burst.foresight(ref, options)):
+            while not self.host.stopping() and (claim := lineup.next_claim()):
+                self._run_in_burst(claim, burst, lineup, report)
+
+    def _run_in_burst(self, claim: Claim, burst: Burst, lineup: Lineup, report: Report) -> None:
+        if urgent := self._claims.more_urgent_than(claim.job):
+            commits.pass_on(self.engine, claim.job, claim.snapshot)
+            claim = urgent
+        if not self.paces.is_quick(calls.handler_of(claim.snapshot.definition, claim.job)):
+            lineup.disperse()
+        with burst.spent_on(claim.job):
+            self._take_up(claim, burst, report)
+
+    def _take_up(self, claim: Claim, burst: Burst | None, report: Report) -> None:
         keeper = self._keeper.get()
         lease = keeper.hold(claim.job)
         try:
@@ -120,16 +133,6 @@ class Runner:
 
         if job := self._database.transact(wake, patience=FOR_EVER):
             report.note(job, None)
-
-    def _send_on(self, waiting: deque[Hint], *, singly: bool) -> None:
-        if waiting:
-            # Marked afresh, or the reconciler would take them for lost at the back of the queue.
-            hints = self._database.transact(
-                partial(lanes.mark_hinted, hints=waiting, resent=False), patience=FOR_EVER
-            )
-            waiting.clear()
-            for message in [[hint] for hint in hints] if singly else [hints]:
-                self._database.send_hints(message)
 
     def _burst(self) -> Burst:
         return Burst(time.monotonic() + self._burst_seconds, self.paces, self.host.stopping)

@@ -15,7 +15,9 @@ DEADLOCK_PROCEDURE = f"""
     CREATE PROCEDURE deadlock()
     BEGIN ROLLBACK; SIGNAL SQLSTATE '40001' SET MYSQL_ERRNO = {ER.LOCK_DEADLOCK}; END
 """
-_CHANGE = re.compile(r"(?:^|;)(INSERT|UPDATE|DELETE)(?: IGNORE)?(?: INTO| FROM)? `?(?:queuety_)?(\w+)")
+_CHANGE = re.compile(
+    r"(?:^|;|ATOMIC )(INSERT|UPDATE|DELETE)(?: IGNORE)?(?: INTO| FROM)? `?(?:queuety_)?(\w+)"
+)
 
 
 class Fault(StrEnum):
@@ -38,14 +40,14 @@ def install(fault_for):
         def query(self, sql, unbuffered=False):
             text = sql if isinstance(sql, str) else sql.decode()
             self.changes += tuple(" ".join(change) for change in _CHANGE.findall(text))
-            if not text.endswith("COMMIT"):
+            if not text.endswith(("COMMIT", "COMMIT;END")):
                 return super().query(sql, unbuffered)
-            # A COMMIT usually travels in one packet with its statements.
-            statements = text.removesuffix("COMMIT")
+            # A COMMIT usually travels in one packet with its statements, and on MariaDB inside their block.
+            statements, _, end = text.rpartition("COMMIT")
             changes, self.changes = self.changes, ()
             match fault_for(changes):
                 case Fault.DEATH_BEFORE_COMMIT:
-                    self._unheard(f"{statements}DO 0")
+                    self._unheard(f"{statements}DO 0{end}")
                     os.kill(os.getpid(), signal.SIGKILL)
                 case Fault.DEATH_BEFORE_HINT:
                     self._unheard(text)
@@ -55,7 +57,7 @@ def install(fault_for):
                     self._force_close()
                     raise pymysql.OperationalError(CR.CR_SERVER_LOST, "Lost connection during query")
                 case Fault.DEADLOCK:
-                    text = f"{statements}CALL deadlock()"
+                    text = f"{statements}CALL deadlock(){end}"
             return super().query(text, unbuffered)
 
         def commit(self):

@@ -7,6 +7,8 @@ import time
 
 from tests.support.servers import HOST
 
+COMMITS = b"COMMIT", b"COMMIT;END"  # How a request that commits can end. The second is a block of MariaDB's.
+
 
 class DatabaseProxy:
     """Forwards everything unchanged until told otherwise.
@@ -64,7 +66,7 @@ class DatabaseProxy:
 
     def _pass_requests(self, client, server):
         while request := client.recv(65536):
-            fault = self._meet_commit(request) if request.upper().endswith(b"COMMIT") else None
+            fault = self._meet_commit(request) if request.upper().endswith(COMMITS) else None
             if fault:
                 _hang_up(client)
             if fault != "commit":
