@@ -11,6 +11,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
 from kombu.utils import json as kombu_json
 
 from .errors import UnstorableValue
@@ -25,6 +26,7 @@ _SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
 
 dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False, allow_nan=False).encode
 loads = json.JSONDecoder().decode
+_entries = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _tagged: Callable[[object], Any] = kombu_json.JSONEncoder().default
 
 
@@ -159,6 +161,15 @@ def dumps_within(stored: Json, limit: int, name: str) -> str:
             "Keep large data elsewhere and pass a reference to it."
         )
     return text
+
+
+def merged(text: str, other: str) -> str:
+    """`|` for two stored dicts. Their values stay text: parsing a large state outweighs most steps."""
+    try:
+        entries = _entries(text) | _entries(other)
+    except msgspec.DecodeError:  # It refuses a lone surrogate, which a state may hold.
+        return dumps(loads(text) | loads(other))
+    return "{" + ",".join([f"{dumps(key)}:{str(value, 'ascii')}" for key, value in entries.items()]) + "}"
 
 
 def prepare_payload(payload: object, name: str = "payload") -> dict[str, Json]:

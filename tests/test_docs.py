@@ -27,8 +27,6 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^(?P<not_run><!-- not run: .+? -->\n+)?```python\n(?P<code>(?s:.*?))^```$", re.MULTILINE)
 LOCAL_LINK = re.compile(r"\]\((?!\w+:)([^)#]+)[^)]*\)")
 API = (ROOT / "docs/api.md").read_text()
-# What the worker asks of a step's context. Handlers have no use for these.
-WORKERS_OWN = {"description", "in_branch", "last_attempt", "timeout", "will_retry", "write"}
 
 
 def name_of(page):
@@ -85,16 +83,16 @@ def test_the_api_reference_has_every_exported_name():
 
 
 @pytest.mark.parametrize(
-    ("heading", "owner", "left_out"),
+    ("heading", "owner"),
     [
-        ("Queuety", queuety_celery.Queuety, ()),
-        ("WorkflowBuilder", queuety_celery.WorkflowBuilder, ()),
-        ("StepContext", queuety_celery.StepContext, WORKERS_OWN),
-        ("queuety_test", Sandbox, ()),
+        ("Queuety", queuety_celery.Queuety),
+        ("WorkflowBuilder", queuety_celery.WorkflowBuilder),
+        ("StepContext", queuety_celery.StepContext),
+        ("queuety_test", Sandbox),
     ],
 )
-def test_the_api_reference_has_every_public_method(heading, owner, left_out):
+def test_the_api_reference_has_every_public_method(heading, owner):
     section = API.split(f"\n## `{heading}`\n")[1].split("\n## ")[0]
-    public = [name for name in dir(owner) if not name.startswith("_") and name not in left_out]
+    public = [name for name in dir(owner) if not name.startswith("_")]
     assert public
     assert missing_from(section, public) == []

@@ -11,7 +11,7 @@ from celery.utils.time import rate
 from ..definition.model import HandlerRef
 from ..definition.options import Options, parse_options
 from ..definition.registry import Handler
-from ..worker.context import current_step
+from ..worker.running import CURRENT
 from . import tasks_canvas, tasks_values
 from .tasks_request import TaskRequest
 from .tasks_values import Bound
@@ -29,16 +29,16 @@ def find(app: Celery, ref: HandlerRef) -> Handler | None:
 @lru_cache(maxsize=1024)
 def _adapt(task: Task, ref: HandlerRef) -> Handler:
     def handle(state: dict[str, Any], *given: Any) -> Any:
-        context, bound = current_step(), Bound.parse(ref.bound)
+        running, bound = CURRENT.get(), Bound.parse(ref.bound)
         if ref.calling == "by_name":
             args, kwargs = tasks_values.arguments(task, ref, bound, state, given)
         else:
-            args, kwargs = tasks_canvas.arguments(task, ref, bound, state, context)
+            args, kwargs = tasks_canvas.arguments(task, ref, bound, state, running)
         try:
-            value = TaskRequest(task, ref, context, args, kwargs).run(bound.soft_time_limit)
+            value = TaskRequest(task, ref, running, args, kwargs).run(bound.soft_time_limit)
         except Ignore:
-            return tasks_values.ignored(ref, context)
-        return tasks_values.output(ref, context, value)
+            return tasks_values.ignored(ref, running)
+        return tasks_values.output(ref, running, value)
 
     return Handler(task.name, handle, _options(task), retries_errors=False)
 

@@ -11,28 +11,29 @@ from celery.utils.functional import arity_greater
 
 from ..definition.model import RESULT, HandlerRef
 from ..errors import Failure
-from ..worker.context import StepContext
+from ..worker.running import Running
 from .tasks_values import Arguments, Bound
 
 
 def arguments(
-    task: Task, ref: HandlerRef, bound: Bound, state: dict[str, Any], context: StepContext
+    task: Task, ref: HandlerRef, bound: Bound, state: dict[str, Any], running: Running
 ) -> Arguments:
     given: tuple[Any, ...] = ()
     if not bound.immutable and ref.calling == "errback":
-        given = _about_the_failure(task, bound, context)
+        given = _about_the_failure(task, bound, running)
     elif not bound.immutable and RESULT in state:
         given = (state[RESULT],)
     return (*given, *bound.args), dict(bound.kwargs)
 
 
-def _about_the_failure(task: Task, bound: Bound, context: StepContext) -> tuple[Any, ...]:
+def _about_the_failure(task: Task, bound: Bound, running: Running) -> tuple[Any, ...]:
     """Celery's rule: an unbound errback with room for them gets three arguments, and any other an id."""
-    failed_id, header = str(context.workflow_id), task.__header__
+    failed_id, header = str(running.job.workflow_id), task.__header__
     if isinstance(header, partial) or not arity_greater(partial(header, *bound.args, **bound.kwargs), 1):
         return (failed_id,)
-    assert context.error, "an errback runs only after a failure"
-    failure = context.error.cause or context.error
+    error = running.snapshot.workflow.error
+    assert error, "an errback runs only after a failure"
+    failure = error.cause or error
     return Context(id=failed_id, task=failure.step), _exception(failure), failure.traceback
 
 

@@ -22,6 +22,7 @@ from ..definition.model import HandlerRef
 from ..errors import PermanentError, RetryLater, StepError
 from ..worker.context import StepContext
 from ..worker.handlers import OwnRetry, alarm
+from ..worker.running import Running
 
 log = logging.getLogger("queuety_celery")
 
@@ -30,14 +31,15 @@ _REQUEUE_SECONDS = 1
 
 class TaskRequest:
     def __init__(
-        self, task: Task, ref: HandlerRef, step: StepContext, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, task: Task, ref: HandlerRef, running: Running, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
         self._task = task
-        self._step = step
+        self._running = running
+        self._step = StepContext(running)
         self._args = args
         self._kwargs = kwargs
-        self._id = str(uuid.uuid5(uuid.NAMESPACE_OID, step.key))
-        self._may_retry = not (ref.options.max_attempts and step.last_attempt)
+        self._id = str(uuid.uuid5(uuid.NAMESPACE_OID, self._step.key))
+        self._may_retry = not (ref.options.max_attempts and running.last_attempt)
         self._retry: Retry | None = None
         self._state: str | None = None
         self._result: Any = None
@@ -68,20 +70,20 @@ class TaskRequest:
             task=self._task.name,
             args=self._args,
             kwargs=self._kwargs,
-            retries=self._step.job.retries,
+            retries=self._running.job.retries,
             called_directly=False,
             is_eager=True,  # So that retry() raises, and publishes nothing.
             hostname=carrier.hostname or gethostname(),
             parent_id=carrier.id,
             root_id=carrier.root_id or self._id,
             delivery_info=dict(carrier.delivery_info or {}),
-            timelimit=(self._step.timeout, soft_limit),
+            timelimit=(self._running.options.timeout, soft_limit),
             headers={},
             queuety=self,
         )
 
     def _trace(self, soft_limit: float | None) -> Any:
-        task, began, hard_limit = self._task, time.monotonic(), self._step.timeout
+        task, began, hard_limit = self._task, time.monotonic(), self._running.options.timeout
         soft = soft_limit and (not hard_limit or soft_limit < hard_limit)
         try:
             with alarm(soft_limit, SoftTimeLimitExceeded) if soft_limit and soft else nullcontext():
@@ -109,7 +111,7 @@ class TaskRequest:
                 self._retried(error)
                 raise OwnRetry(cause, _seconds_until(error.when))
             error = cause
-        if isinstance(error, RetryLater) or self._step.will_retry(error):
+        if isinstance(error, RetryLater) or self._running.will_retry(error):
             self._retried(Retry(exc=error))
         else:
             self._failed(error)

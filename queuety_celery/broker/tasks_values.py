@@ -17,6 +17,7 @@ from ..engine import cleanup
 from ..errors import StepError
 from ..store.jobs import Role
 from ..worker.context import StepContext
+from ..worker.running import Running
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -80,25 +81,25 @@ def _need(state: dict[str, Any], key: str, parameter: str, ref: HandlerRef) -> A
     return value
 
 
-def output(ref: HandlerRef, context: StepContext, value: Any) -> Any:
+def output(ref: HandlerRef, running: Running, value: Any) -> Any:
     """Where only a dict can be merged, any other value goes under a name."""
     if ref.calling == "chained":
         return {RESULT: value}
-    if value is None or isinstance(value, dict) or (role := context.job.role) in cleanup.ROLES:
+    if value is None or isinstance(value, dict) or (role := running.job.role) in cleanup.ROLES:
         return value
-    step = context.description
+    step = running.step
     if role is Role.ITEM and isinstance(step, Parallel):  # Branches share their step's name.
         return {ref.short_name.lstrip("_"): value}
     if role is Role.REDUCER or (role is Role.STEP and isinstance(step, Call) and not step.result_key):
-        return {context.name.lstrip("_"): value}
+        return {StepContext(running).name.lstrip("_"): value}
     return value
 
 
-def ignored(ref: HandlerRef, context: StepContext) -> Any:
+def ignored(ref: HandlerRef, running: Running) -> Any:
     """What stands for the result of a task that raised `Ignore`."""
-    if (role := context.job.role) in cleanup.ROLES:
+    if (role := running.job.role) in cleanup.ROLES:
         return None
-    if isinstance(context.description, Parallel | Repeat) or (ref.calling == "chained" and context.in_branch):
+    if isinstance(running.step, Parallel | Repeat) or (ref.calling == "chained" and running.in_branch):
         raise StepError(
             f"{ref.name} raised Ignore, which acts as END, and a branch or a condition cannot end "
             "the workflow. Return a value instead."

@@ -117,15 +117,16 @@ def _stay(turn: Turn, outcome: Wait | Fail) -> None:
 def _complete_step(turn: Turn, done: Done) -> Failure | None:
     """Merge the output, record it and move the position; or change nothing and say why."""
     workflow, step = turn.workflow, turn.step
+    text = codec.dumps(done.output) if done.output else None
     try:
         target = _target(turn, done.goto)
-        dropped = _merge(turn, done.output) if done.output else None
+        dropped = _merge(turn, done.output, text) if text else None
     except StepError as error:
         return _verdict(error)
     details = (done.details or {}) | ({"goto": done.goto} if done.goto else {})
     if dropped:
         details["dropped"] = dropped
-    turn.log(history.Event.STEP_COMPLETED, details, codec.dumps(done.output) if done.output else None)
+    turn.log(history.Event.STEP_COMPLETED, details, text)
     kind_of(step).leave(step, turn)
     if workflow.waiting and workflow.waiting.until:
         jobs.delete(turn.tx, workflow.id, TIMER)
@@ -147,17 +148,18 @@ def _target(turn: Turn, goto: str | None) -> int:
     return turn.definition.positions[goto]
 
 
-def _merge(turn: Turn, output: dict[str, codec.Json]) -> list[str]:
+def _merge(turn: Turn, output: dict[str, codec.Json], text: str) -> list[str]:
     """Returns the keys that pruning dropped."""
-    workflow = turn.workflow
-    state, recent, dropped = turn.state | output, [], []
+    workflow, dropped = turn.workflow, []
     if keep := turn.definition.prune_state_after:
-        recent = [*workflow.recent_keys, list(output)][-keep:]
+        state, recent = turn.state | output, [*workflow.recent_keys, list(output)][-keep:]
         kept = set(workflow.payload_keys).union(*recent)
         dropped = [key for key in state if key not in kept]
-        state = {key: value for key, value in state.items() if key in kept}
-    turn.set_state(state)
-    workflow.recent_keys = recent
+        turn.set_state({key: value for key, value in state.items() if key in kept})
+        workflow.recent_keys = recent
+    else:
+        turn.update_state(text)
     if workflow.written is not None:
-        workflow.written = [key for key in dict.fromkeys([*workflow.written, *output]) if key in state]
+        gone = set(dropped)
+        workflow.written = [key for key in dict.fromkeys([*workflow.written, *output]) if key not in gone]
     return dropped

@@ -9,7 +9,7 @@ import msgspec
 from ..codec import Json
 from ..definition.model import Definition, HandlerRef
 from ..errors import Failure
-from ..store import history, jobs, lanes, workflows
+from ..store import claiming, history, jobs, lanes, workflows
 from ..store.jobs import Job, Reason, Role
 from ..store.transaction import Hint, Transaction
 from . import advance, cleanup, control, ending
@@ -98,7 +98,7 @@ def raised(turn: Turn, job: Job, failure: Failure, seconds: float, retry_in: flo
 
 def take_back(engine: Engine, tx: Transaction, lease: lanes.Expired) -> Job | None:
     """Free the job of a worker that has gone silent. Its attempt stays spent."""
-    if not (lanes.seize(tx, lease) and (found := jobs.leased(tx, lease.hint, lease.token))):
+    if not (lanes.seize(tx, lease) and (found := claiming.leased(tx, lease.hint, lease.token))):
         return None
     job, workflow = found.job, found.loaded.workflow
     if job.role is Role.STEP:
@@ -113,7 +113,7 @@ def take_back(engine: Engine, tx: Transaction, lease: lanes.Expired) -> Job | No
 
 def wake(turn: Turn, hint: Hint) -> Job | None:
     """Run a job that has no handler, if it is still there and due."""
-    if not (job := jobs.due_wake(turn.tx, hint)):
+    if not (job := claiming.due_wake(turn.tx, hint)):
         return None
     workflow = turn.workflow
     if workflow.paused and job.role is Role.LOOK:

@@ -16,8 +16,8 @@ _ENDED = (WorkflowStatus.COMPLETED, WorkflowStatus.FAILED, WorkflowStatus.CANCEL
 
 
 def poll_interval(waited: float) -> float:
-    """A tenth of the time waited so far: quick answers come quickly, and long waits cost little."""
-    return min(max(waited / 10, 0.002), 0.1)
+    """4% of the time waited so far: quick answers come quickly, and long waits cost little."""
+    return min(max(waited / 25, 0.002), 0.1)
 
 
 def result_if_ended(engine: Engine, workflow_id: int) -> dict[str, Any] | None:

@@ -59,7 +59,7 @@ class Turn:
         self.still_running: frozenset[int] = frozenset()
         self._record = workflows.encode(self.workflow)
         self._standing = self._how_it_stands()
-        self._listed = self.workflow.status, self.workflow.cleanup, self.workflow.retries
+        self._listed = self._how_it_is_listed()
         self._state_changed = False
         self._lock: Statement | None = None
         self._finished: tuple[Job, Statement] | None = None
@@ -76,30 +76,25 @@ class Turn:
         return turn
 
     def close(self) -> Turn:
-        snapshot, record = self.snapshot, workflows.encode(self.workflow)
-        if record != self._record or self._state_changed:
-            state = snapshot.state_text if self._state_changed else None
-            same_standing = (
-                self.workflow.status,
-                self.workflow.cleanup,
-                self.workflow.retries,
-            ) == self._listed
-            just_failed = self.workflow.failures != self._record.get("failures", 0)  # Also after a retry.
-            workflows.save(
-                self.tx,
-                self.workflow,
-                record,
-                snapshot.revision,
-                state,
-                same_standing=same_standing,
-                just_failed=just_failed,
-            )
-            snapshot.revision += 1
-            if self._lock and not self._lock.sent:  # The save takes the same lock and makes the same check.
-                self.tx.supersede(self._lock)
+        if (record := workflows.encode(self.workflow)) != self._record or self._state_changed:
+            self._save(record)
         if self._how_it_stands() != self._standing:
             self._wake_waiters()
         return self
+
+    def _save(self, record: dict[str, Any]) -> None:
+        workflows.save(
+            self.tx,
+            self.workflow,
+            record,
+            self.snapshot.revision,
+            self.snapshot.state_text if self._state_changed else None,
+            same_standing=self._how_it_is_listed() == self._listed,
+            just_failed=self.workflow.failures != self._record.get("failures", 0),  # Also after a retry.
+        )
+        self.snapshot.revision += 1
+        if self._lock and not self._lock.sent:  # The save takes the same lock and makes the same check.
+            self.tx.supersede(self._lock)
 
     def _wake_waiters(self) -> None:
         # A waiter records its link and then reads us under a shared lock; we hold our lock and then read
@@ -118,6 +113,9 @@ class Turn:
     def _how_it_stands(self) -> tuple[object, ...]:
         return self.workflow.outcome, self.workflow.retries, self.workflow.cleanup in ("draining", "running")
 
+    def _how_it_is_listed(self) -> tuple[object, ...]:
+        return self.workflow.status, self.workflow.cleanup, self.workflow.retries
+
     @property
     def ended_for_good(self) -> bool:
         """Whether the workflow has ended in a step that no retry will go on with."""
@@ -131,19 +129,24 @@ class Turn:
 
     @property
     def state(self) -> dict[str, Json]:
-        """In stored form, and read only when asked for. Change it through `set_state`."""
-        snapshot = self.snapshot
-        if snapshot.state is None:
-            snapshot.state_text = snapshot.state_text or workflows.state(self.tx, self.workflow.id)
-            snapshot.state = codec.loads(snapshot.state_text)
-        return snapshot.state
+        """In stored form, and read only when asked for. Change it through `set_state` or `update_state`."""
+        if self.snapshot.state is None:
+            self.snapshot.state = codec.loads(self._state_text)
+        return self.snapshot.state
+
+    @property
+    def _state_text(self) -> str:
+        self.snapshot.state_text = self.snapshot.state_text or workflows.state(self.tx, self.workflow.id)
+        return self.snapshot.state_text
 
     @property
     def state_limit(self) -> int:
         return min(self.engine.settings.max_state_bytes, self.definition.budget.max_state_bytes or 2**63)
 
     def fitted(self, state: dict[str, Json]) -> str:
-        text = codec.dumps(state)
+        return self._within_limit(codec.dumps(state))
+
+    def _within_limit(self, text: str) -> str:
         if len(text) > self.state_limit:
             raise GuardrailExceeded(
                 f"The state would take {len(text):,} bytes, and max_state_bytes allows {self.state_limit:,}. "
@@ -154,6 +157,11 @@ class Turn:
     def set_state(self, state: dict[str, Json]) -> None:
         self.snapshot.state_text = self.fitted(state)
         self.snapshot.state = state
+        self._state_changed = True
+
+    def update_state(self, output: str) -> None:
+        self.snapshot.state_text = self._within_limit(codec.merged(self._state_text, output))
+        self.snapshot.state = None
         self._state_changed = True
 
     def log(

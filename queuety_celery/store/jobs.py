@@ -11,10 +11,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, Literal, NamedTuple
 
-from .. import codec
-from .sql import SECOND, Sql, micros, unpack
-from .transaction import Hint, Row, Statement, Transaction
-from .workflows import Loaded, decode
+from .sql import SECOND, Sql, micros
+from .transaction import Hint, Statement, Transaction
 
 # A job's slot says what it is for. Items and branches count up from 0, and wake jobs, of which any
 # number may be waiting, lie at random below these three.
@@ -65,12 +63,6 @@ class Job:
         return Hint(self.workflow_id, self.slot, self.visit, self.queue, self.label, delay)
 
 
-class Claimed(NamedTuple):
-    job: Job
-    lateness: float
-    loaded: Loaded
-
-
 class Live(NamedTuple):
     slot: int
     role: str
@@ -80,14 +72,9 @@ class Live(NamedTuple):
     progress: str | None
 
 
-_JOB = "workflow_id = :workflow_id AND slot = :slot"
-_HELD = _JOB + " AND token = :token"
+JOB = "workflow_id = :workflow_id AND slot = :slot"
+HELD = JOB + " AND token = :token"
 _FREE = "token = NULL, lease_until = NULL, resends = 0, hinted_at = {now}"
-# Each column of a result costs the driver more than a number in a JSON array does.
-_COLUMNS = """
-    JSON_ARRAY(j.position, j.role, j.priority, j.subject, j.attempts, j.passes, j.retries, j.reason,
-               {now} - j.due_at, %s), j.label, j.queue
-"""
 
 _INSERT = Sql(
     """
@@ -102,38 +89,11 @@ _SUCCEED = (
     "UPDATE {jobs} SET visit = :visit, position = :position, role = :role, label = :label, "
     "priority = :priority, passes = 0, retries = 0, reason = NULL, progress = NULL, "
 )
-_SUCCEED_LEASED = Sql(_SUCCEED + "attempts = 1, lease_until = {now} + :lease WHERE " + _HELD)
+_SUCCEED_LEASED = Sql(_SUCCEED + "attempts = 1, lease_until = {now} + :lease WHERE " + HELD)
 _SUCCEED_HINTED = Sql(
-    _SUCCEED + "attempts = 0, queue = :queue, phase = 'hinted', due_at = {now}, " + _FREE + " WHERE " + _HELD
+    _SUCCEED + "attempts = 0, queue = :queue, phase = 'hinted', due_at = {now}, " + _FREE + " WHERE " + HELD
 )
-_CLAIM = Sql(f"""
-    UPDATE {{jobs}}
-    SET phase = 'leased', token = :token, lease_until = {{now}} + :lease, attempts = attempts + 1,
-        reason = CASE WHEN reason = 'limit' THEN reason END
-    WHERE {_JOB} AND visit = :visit AND phase IN ('timed', 'hinted') AND due_at <= {{now}}
-""")
-_CLAIMED = f"""
-    SELECT {_COLUMNS % "w.revision"}, w.record, %s
-    FROM {{jobs}} j JOIN {{workflows}} w ON w.id = j.workflow_id WHERE {_HELD}
-"""
-_CLAIMED_CALL, _CLAIMED_ITEM = Sql(_CLAIMED % "w.state"), Sql(_CLAIMED % "NULL")
-# Each job gets a token of its own, which can be told from the one given.
-_ALIKE = f"workflow_id IN [ids] AND slot = {CALL}"
-_CLAIM_ALIKE = Sql(f"""
-    UPDATE {{jobs}} {{by_key}}
-    SET phase = 'leased', token = :token - workflow_id, lease_until = {{now}} + :lease, attempts = 1
-    WHERE {_ALIKE} AND visit = :visit AND role = 'step' AND label = :label AND queue = :queue
-      AND phase = 'hinted' AND due_at <= {{now}} AND attempts = 0 AND reason IS NULL
-""")
-_CLAIMED_ALIKE = Sql(f"""
-    SELECT {_COLUMNS % "w.revision"}, w.record, CASE WHEN LENGTH(w.state) < 65536 THEN w.state END, w.id
-    FROM {{jobs}} j {{by_key}} JOIN {{workflows}} w ON w.id = j.workflow_id
-    WHERE {_ALIKE} AND token = :token - workflow_id ORDER BY workflow_id
-""")
-_DUE_WAKE = Sql(
-    f"SELECT {_COLUMNS % 0} FROM {{jobs}} j WHERE {_JOB} AND visit = :visit AND due_at <= {{now}}"
-)
-_FINISH = Sql("DELETE FROM {jobs} WHERE " + _HELD)
+_FINISH = Sql("DELETE FROM {jobs} WHERE " + HELD)
 _FINISH_ALL = Sql(
     "DELETE FROM {jobs} WHERE workflow_id = :workflow_id AND slot IN [slots] AND token = :token"
 )
@@ -142,35 +102,31 @@ _RELEASE = Sql(f"""
     SET visit = :visit, position = :position, label = :label,
         phase = :phase, due_at = COALESCE(:due_at, due_at), reason = :reason, attempts = :attempts,
         passes = :passes, retries = :retries, queue = :queue, priority = :priority, {_FREE}
-    WHERE {_HELD}
+    WHERE {HELD}
 """)
-_TRY_LOCK = Sql("SELECT 1 FROM {jobs} WHERE " + _JOB + " {skip_locked}")
-_RENEW = Sql("UPDATE {jobs} SET lease_until = {now} + :lease WHERE " + _JOB + " AND token = :token")
-_FENCE = Sql("UPDATE {jobs} SET progress = COALESCE(:progress, progress) WHERE " + _HELD)
+_TRY_LOCK = Sql("SELECT 1 FROM {jobs} WHERE " + JOB + " {skip_locked}")
+_RENEW = Sql("UPDATE {jobs} SET lease_until = {now} + :lease WHERE " + JOB + " AND token = :token")
+_FENCE = Sql("UPDATE {jobs} SET progress = COALESCE(:progress, progress) WHERE " + HELD)
 _STILL_WANTED = Sql(
-    f"SELECT w.status FROM {{jobs}} j JOIN {{workflows}} w ON w.id = j.workflow_id WHERE {_HELD}"
+    f"SELECT w.status FROM {{jobs}} j JOIN {{workflows}} w ON w.id = j.workflow_id WHERE {HELD}"
 )
-_DELETE = Sql("DELETE FROM {jobs} WHERE " + _JOB)
+_DELETE = Sql("DELETE FROM {jobs} WHERE " + JOB)
 _DELETE_UNLEASED = Sql(_DELETE.text + " AND token IS NULL")
-_PARK = Sql("UPDATE {jobs} SET phase = 'parked' WHERE " + _JOB)
+_PARK = Sql("UPDATE {jobs} SET phase = 'parked' WHERE " + JOB)
 _PARKED = Sql("""
     SELECT slot, visit, queue, label, due_at FROM {jobs}
     WHERE workflow_id = :workflow_id AND phase = 'parked'
 """)
-_UNPARK = Sql("UPDATE {jobs} SET phase = :phase, " + _FREE + " WHERE " + _JOB)
+_UNPARK = Sql("UPDATE {jobs} SET phase = :phase, " + _FREE + " WHERE " + JOB)
 _HAS_WAKE = Sql(f"SELECT 1 FROM {{jobs}} WHERE workflow_id = :workflow_id AND slot < {DEADLINE} LIMIT 1")
 _CALL_UP = Sql(f"""
     UPDATE {{jobs}} SET phase = :phase, due_at = :due_at, {_FREE}
-    WHERE {_JOB} AND visit = :visit AND phase IN ('held', 'timed', 'hinted') AND reason = 'limit'
+    WHERE {JOB} AND visit = :visit AND phase IN ('held', 'timed', 'hinted') AND reason = 'limit'
 """)
 _LIVE = Sql(f"""
     SELECT slot, role, phase, due_at, reason, progress FROM {{jobs}}
     WHERE workflow_id = :workflow_id AND slot >= {DEADLINE} ORDER BY slot LIMIT :limit
 """)
-
-
-def new_token() -> int:
-    return secrets.randbits(63)
 
 
 def wake_slot() -> int:
@@ -211,43 +167,6 @@ def succeed(tx: Transaction, finished: Job, job: Job, lease: float) -> None:
         tx.hints.append(job.hint())
     else:
         tx.expect(_SUCCEED_LEASED, **_identity(finished), **_purpose(job), lease=micros(lease))
-
-
-def claim(tx: Transaction, hint: Hint, token: int, lease: float) -> Statement:
-    """Lease a due job, and read it with its workflow. Safe to repeat with the same token."""
-    job = {"workflow_id": hint.workflow_id, "slot": hint.slot, "visit": hint.visit, "token": token}
-    tx.run(_CLAIM, **job, lease=micros(lease))
-    return tx.run(_CLAIMED_CALL if hint.slot == CALL else _CLAIMED_ITEM, **job)
-
-
-def claim_alike(tx: Transaction, like: Job, ids: list[int], token: int, lease: float) -> Statement:
-    """`claim` for those of these workflows whose first attempt at the same step is due.
-
-    A large state is left to be read when its turn comes.
-    """
-    same = {"visit": like.visit, "label": like.label.encode(), "queue": like.queue.encode()}
-    tx.run(_CLAIM_ALIKE, ids=ids, token=token, lease=micros(lease), **same)
-    return tx.run(_CLAIMED_ALIKE, ids=ids, token=token)
-
-
-def claimed_alike(like: Job, token: int, row: Row) -> Claimed:
-    return claimed(Hint(row[-1], CALL, like.visit), token - row[-1], row)
-
-
-def claimed(hint: Hint, token: int, row: Row) -> Claimed:
-    job, lateness, revision = _job(hint, row, token)
-    loaded = Loaded(decode(hint.workflow_id, row[3]), revision, row[4] and unpack(row[4]))
-    return Claimed(job, lateness / SECOND, loaded)
-
-
-def leased(tx: Transaction, hint: Hint, token: int) -> Claimed | None:
-    row = tx.row(_CLAIMED_ITEM, workflow_id=hint.workflow_id, slot=hint.slot, token=token)
-    return claimed(hint, token, row) if row else None
-
-
-def due_wake(tx: Transaction, hint: Hint) -> Job | None:
-    row = tx.row(_DUE_WAKE, workflow_id=hint.workflow_id, slot=hint.slot, visit=hint.visit)
-    return _job(hint, row, None)[0] if row else None
 
 
 def finish(tx: Transaction, job: Job, *others: Job) -> Statement:
@@ -352,13 +271,3 @@ def _purpose(job: Job) -> dict[str, Any]:
         "label": label,
         "priority": job.priority,
     }
-
-
-def _job(hint: Hint, row: Row, token: int | None) -> tuple[Job, int, int]:
-    """The job, its lateness, and its workflow's revision."""
-    position, role, priority, subject, attempts, passes, retries, reason, lateness, revision = codec.loads(
-        row[0]
-    )
-    job = Job(*hint[:3], position, Role(role), row[1].decode(), row[2].decode(), priority, subject, attempts)
-    job.passes, job.retries, job.token, job.was_held = passes, retries, token, reason == "limit"
-    return job, lateness, revision

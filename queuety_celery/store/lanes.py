@@ -50,7 +50,8 @@ _READ = Sql("SELECT phase, token, lease_until < {now} FROM {jobs} WHERE " + _JOB
 _LOCK = Sql(_READ.text + " {skip_locked}")
 _LOCK_WAITING = Sql(f"""
     SELECT queue, label FROM {{jobs}}
-    WHERE {_JOB} AND visit = :visit AND phase IN ('timed', 'hinted') {{skip_locked}}
+    WHERE {_JOB} AND visit = :visit AND phase IN ('timed', 'hinted') AND due_at <= {{now}} + :delay
+    {{skip_locked}}
 """)
 _MARK_HINTED = Sql(f"""
     UPDATE {{jobs}}
@@ -105,9 +106,18 @@ def seize(tx: Transaction, lease: Expired) -> bool:
 
 
 def mark_hinted(tx: Transaction, hints: Sequence[Hint], *, resent: bool) -> list[Hint]:
-    """Note that these jobs are being hinted now. Returns those that still need it."""
+    """Note that these jobs are being hinted now. Returns those that still need it.
+
+    A stale hint leaves alone a job that has been put off since.
+    """
     locks = [
-        tx.run(_LOCK_WAITING, workflow_id=hint.workflow_id, slot=hint.slot, visit=hint.visit)
+        tx.run(
+            _LOCK_WAITING,
+            workflow_id=hint.workflow_id,
+            slot=hint.slot,
+            visit=hint.visit,
+            delay=micros(hint.delay),
+        )
         for hint in hints
     ]
     tx.flush()

@@ -32,7 +32,7 @@ from ..store.step_connection import StepTransaction, WritesLost
 from ..store.transaction import Transaction
 from . import handlers
 from .burst import Burst
-from .context import CURRENT, StepContext
+from .running import CURRENT, Running
 
 if TYPE_CHECKING:
     from .runner import Runner
@@ -53,7 +53,7 @@ class Attempt:
         self.snapshot = snapshot
         self.handler = handler
         self.options = options
-        self.context = StepContext(self.engine, snapshot, job, handler, options)
+        self.running = Running(self.engine, snapshot, job, handler, options)
         self.failure: Failure | None = None
         self.seconds = 0.0
         self._unchanged: Snapshot | None = snapshot  # The first commit uses it up, even if that fails.
@@ -97,14 +97,14 @@ class Attempt:
         return self.fail(error)
 
     def _discard_writes(self) -> None:
-        if self.context.transaction:
-            self.context.transaction.discard()
+        if self.running.transaction:
+            self.running.transaction.discard()
 
     def fail(self, error: BaseException) -> Turn | None:
         job, retry_in = self.job, None
         if isinstance(error, handlers.OwnRetry):
             job, retry_in, error = replace(job, retries=job.retries + 1), error.seconds, error.cause
-        elif self.context.will_retry(error):
+        elif self.running.will_retry(error):
             retry_in = self.options.pause_after(job.attempts)
         if retry_in and self.runner.skips_backoff:
             retry_in = 0
@@ -122,7 +122,7 @@ class Attempt:
         if watchdog := threading.Timer(timeout, self._expire) if timeout else None:
             watchdog.daemon = True
             watchdog.start()
-        entered, began = CURRENT.set(self.context), time.monotonic()
+        entered, began = CURRENT.set(self.running), time.monotonic()
         try:
             return handlers.call(self.handler, values, timeout)
         finally:
@@ -142,8 +142,8 @@ class Attempt:
         return Returned(self.job, *calls.accept(self.engine, definition, self.job, value), self.seconds)
 
     def _succeed(self, event: Returned, burst: Burst | None) -> Turn | None:
-        if self.context.transaction:
-            turn = self._commit_with_writes(self.context.transaction, event)
+        if self.running.transaction:
+            turn = self._commit_with_writes(self.running.transaction, event)
         else:
             turn = self._commit(lambda turn: calls.returned(turn, event), burst)
         if turn:
@@ -168,7 +168,7 @@ class Attempt:
             return None
 
     def _lost_its_writes(self, error: BaseException) -> bool:
-        transaction = self.context.transaction
+        transaction = self.running.transaction
         return isinstance(error, WritesLost) or bool(transaction and transaction.faulted)
 
     def _expire(self) -> None:
@@ -178,10 +178,10 @@ class Attempt:
             self._time_out()
 
     def _time_out(self) -> Turn | None:
-        if self.context.expired:
+        if self.running.expired:
             return None
-        self.context.expired = True
-        if self.context.transaction:
+        self.running.expired = True
+        if self.running.transaction:
             self.engine.database.read(lambda tx: sessions.kill(tx, self.job.token), patience=FOR_EVER)
         return self.fail(
             StepTimeout(f"The attempt ran past its timeout of {self.options.timeout:g} seconds.")

@@ -48,7 +48,7 @@ class Batch:
                     break
                 attempt = Attempt(self._runner, job, snapshot, handler, options)
                 result = attempt.call(arguments)
-                if isinstance(result, Returned) and not attempt.context.transaction:
+                if isinstance(result, Returned) and not attempt.running.transaction:
                     if self._put_by(result):
                         attempt.log_success()
                         report.note(job, None)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ..definition.options import RANKS, Priority
 from ..engine.core import Engine
 from ..engine.turn import Snapshot
-from ..store import jobs, lanes
+from ..store import claiming, lanes
 from ..store.database import FOR_EVER
 from ..store.jobs import Job
 from ..store.transaction import Hint
@@ -30,19 +30,20 @@ class Claims:
 
     def hinted(self, hint: Hint) -> Claim | None:
         """None if the job is gone, taken or not yet due."""
-        token = jobs.new_token()
+        token = claiming.new_token()
         rows = self._database.transact(
-            lambda tx: jobs.claim(tx, hint, token, self._lease_seconds), patience=FOR_EVER
+            lambda tx: claiming.claim(tx, hint, token, self._lease_seconds), patience=FOR_EVER
         ).rows
-        return self._with_definition(jobs.claimed(hint, token, rows[0])) if rows else None
+        return self._with_definition(claiming.claimed(hint, token, rows[0])) if rows else None
 
     def alike(self, like: Job, workflow_ids: list[int]) -> list[Claim]:
         """The jobs of these workflows that are for the same step, and have not been tried yet."""
-        token = jobs.new_token()
+        token = claiming.new_token()
         rows = self._database.transact(
-            lambda tx: jobs.claim_alike(tx, like, workflow_ids, token, self._lease_seconds), patience=FOR_EVER
+            lambda tx: claiming.claim_alike(tx, like, workflow_ids, token, self._lease_seconds),
+            patience=FOR_EVER,
         ).rows
-        return [self._with_definition(jobs.claimed_alike(like, token, row)) for row in rows]
+        return [self._with_definition(claiming.claimed_alike(like, token, row)) for row in rows]
 
     def more_urgent_than(self, job: Job) -> Claim | None:
         """The broker cannot put our hints ahead of others, so a late worker asks the database."""
@@ -57,7 +58,7 @@ class Claims:
         self._probed_at = time.monotonic()
         return None
 
-    def _with_definition(self, claimed: jobs.Claimed) -> Claim:
+    def _with_definition(self, claimed: claiming.Claimed) -> Claim:
         job, lateness, loaded = claimed
         definition = self._definitions.cached(loaded.workflow) or self._database.read(
             lambda tx: self._definitions.of(tx, loaded.workflow), patience=FOR_EVER

@@ -14,22 +14,22 @@ from ..store.chunks import Chunk, Stream
 from ..store.database import FOR_EVER
 from ..store.jobs import Role
 from ..store.transaction import Transaction
-from .context import StepContext, current_step
+from .running import CURRENT, Running
 
 
 class Recorder:
     """Stores one pass's chunks, each under the attempt's lease."""
 
-    def __init__(self, context: StepContext) -> None:
-        self._context = context
-        job = context.job
+    def __init__(self, running: Running) -> None:
+        self._running = running
+        job = running.job
         self._stream = Stream(job.workflow_id, job.visit)
         self.texts: list[str] = []
-        for chunk in context.engine.database.read(
+        for chunk in running.engine.database.read(
             lambda tx: list(chunks.scan(tx, self._stream)), patience=FOR_EVER
         ):
             self._note(chunk)
-        self._seq = context.engine.database.read(
+        self._seq = running.engine.database.read(
             lambda tx: chunks.last_seq(tx, job.workflow_id), patience=FOR_EVER
         )
 
@@ -37,7 +37,7 @@ class Recorder:
         if not isinstance(text, str):
             raise StepError(f"stream() must yield strings, and it yielded a {type(text).__name__}.")
         codec.dumps_within(
-            codec.prepare(text, "chunk"), self._context.engine.settings.max_state_bytes, "A chunk"
+            codec.prepare(text, "chunk"), self._running.engine.settings.max_state_bytes, "A chunk"
         )
         self._store(Chunk(self._seq + 1, text, False))
 
@@ -47,10 +47,10 @@ class Recorder:
 
     def _store(self, chunk: Chunk) -> None:
         def store(tx: Transaction) -> None:
-            jobs.fence(tx, self._context.job)
-            chunks.add(tx, self._stream, self._context.job.position, chunk)
+            jobs.fence(tx, self._running.job)
+            chunks.add(tx, self._stream, self._running.job.position, chunk)
 
-        if not self._context.write(store):
+        if not self._running.write(store):
             raise QueuetyError("This attempt has lost its lease, so its stream ends here.")
         self._note(chunk)
 
@@ -64,11 +64,11 @@ class Recorder:
 
 def run(step: StreamingStep, state: dict[str, Any], *_: Any) -> Any:
     """The step's output, or a coroutine that gives it."""
-    context = current_step()
-    if context.job.role is not Role.STEP:
+    running = CURRENT.get()
+    if running.job.role is not Role.STEP:
         raise StepError(f"{type(step).__name__} streams, so it must be a step of its own: use then().")
-    recorder = Recorder(context)
-    context.reset = recorder.reset
+    recorder = Recorder(running)
+    running.reset_stream = recorder.reset
     source: Any = step.stream(state, list(recorder.texts))
     if isinstance(source, AsyncIterator):
         return _run_async(step, state, source, recorder)

@@ -77,6 +77,19 @@ def test_any_nesting_of_storable_values_comes_back_equal(queuety, run, value):
     assert run(queuety.workflow("w").then(echo), {"value": value}).state == {"value": value, "echo": value}
 
 
+@step
+def overwrite(state):
+    return {"first": "new", "last": 1}
+
+
+@pytest.mark.parametrize("key", ["plain", '🎉 " \\ \0', "lone \ud800 surrogate"], ids=ascii)
+def test_an_output_replaces_its_own_keys_and_leaves_the_rest_exactly_as_it_was(queuety, run, key):
+    payload = {"first": "old", key: {"first": key, "huge": 10**4000, **STORABLE}}
+    state = run(queuety.workflow("w").then(overwrite), payload).state
+
+    assert repr(state) == repr(payload | {"first": "new", "last": 1})
+
+
 def test_tuples_come_back_as_lists_and_number_keys_as_strings(queuety, run):
     assert run(queuety.workflow("w").then(echo), {"value": {1: (2, 3)}}).state["echo"] == {"1": [2, 3]}
 

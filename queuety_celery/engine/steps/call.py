@@ -23,6 +23,5 @@ class CallKind(Kind[Call]):
     def accept(self, step: Call, job: Job, value: Any, limit: int) -> tuple[Json, str | None]:
         if step.result_key is None or value is JUST_END:
             return accept_output(value)
-        return {step.result_key: prepare(value, "output")}, next_step(value) if isinstance(
-            value, dict
-        ) else None
+        goto = next_step(value) if isinstance(value, dict) else None
+        return {step.result_key: prepare(value, "output")}, goto

@@ -135,25 +135,17 @@ class FanOutKind(Kind[F]):
         self, step: F, turn: Turn, ended: list[tuple[int, str | Failure, dict[str, Any]]]
     ) -> Outcome | None:
         tally, failure = _tally(turn), None
-        for slot, result, details in ended:
+        for slot, result, details in ended:  # First, so that these rows share one INSERT.
             if isinstance(result, str):
                 turn.log(history.Event.ITEM_COMPLETED, {"index": slot, **details}, result)
         for slot, result, _ in ended:
             if isinstance(result, str):
                 succeeded, text = True, result
             else:
-                succeeded, text = (
-                    False,
-                    self.failure_text(failure := msgspec.structs.replace(result, index=slot)),
-                )
-            parts.end(
-                turn.tx,
-                turn.workflow.id,
-                slot,
-                succeeded,
-                tally.succeeded,
-                text if self.keep(step, tally, succeeded, text) else None,
-            )
+                failure = msgspec.structs.replace(result, index=slot)
+                succeeded, text = False, self.failure_text(failure)
+            kept = text if self.keep(step, tally, succeeded, text) else None
+            parts.end(turn.tx, turn.workflow.id, slot, succeeded, tally.succeeded, kept)
             tally.succeeded, tally.failed = tally.succeeded + succeeded, tally.failed + (not succeeded)
         return self._proceed(step, turn, tally, failure)
 
