@@ -10,7 +10,8 @@ from typing import Any, Self, Unpack
 
 import msgspec
 
-from ..definition import checks, model
+from .. import codec
+from ..definition import checks, model, registry
 from ..definition.checks import Duration
 from ..definition.model import END, Definition
 from ..definition.options import Priority, StepOptions, overlay, parse_options
@@ -30,6 +31,7 @@ class BaseBuilder:
     _engine: Callable[[], Engine]
     _draft: Definition
     _key: str | None = None
+    _remade_before: int = 0  # How many handlers had been made again when the draft last changed.
 
     def on_queue(self, queue: str) -> Self:
         return self._default(queue=queue)
@@ -127,9 +129,14 @@ class BaseBuilder:
     async def adispatch_many(self, payloads: Iterable[dict[str, Any] | None], **options: Any) -> list[int]:
         return await in_thread(self.dispatch_many, payloads, **options)
 
-    @cached_property
+    @property
     def definition(self) -> Definition:
         """The finished definition. Raises `DefinitionError` for what could not be known call by call."""
+        self._check_handlers()
+        return self._finished
+
+    @cached_property
+    def _finished(self) -> Definition:
         draft = self._draft
         if not draft.steps:
             raise DefinitionError(f"The workflow {draft.name!r} has no steps. Add one with then().")
@@ -151,7 +158,14 @@ class BaseBuilder:
         return f"<workflow {self._draft.name!r}: {checks.listing(step.name for step in self._draft.steps)}>"
 
     def _with(self, **changes: Any) -> Self:
-        return replace(self, _draft=Definition(**msgspec.structs.asdict(self._draft) | changes))
+        self._check_handlers()
+        draft = Definition(**msgspec.structs.asdict(self._draft) | changes)
+        return replace(self, _draft=draft, _remade_before=len(registry.remade))
+
+    def _check_handlers(self) -> None:
+        for name in set(registry.remade[self._remade_before :]):
+            if codec.dumps(name) in self._draft.stored.text:
+                raise registry.replaced(name)
 
     def _default(self, **option: Any) -> Self:
         return self._with(defaults=overlay(parse_options(option), self._draft.defaults))

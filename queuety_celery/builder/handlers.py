@@ -46,14 +46,9 @@ def _name_of(handler: object) -> str:
     if isinstance(handler, str):
         return checks.name(handler, "A handler's name")
     if registered := registry.find_target(handler):
-        if (
-            "<locals>" in getattr(handler, "__qualname__", "")
-            and registry.find(registered.name) != registered
-        ):
-            raise DefinitionError(
-                f"{registered.name} was registered again, so a worker would run the later one. "
-                "Give each step that a function makes a name of its own: @step(name=...)."
-            )
+        made_by_a_function = "<locals>" in getattr(handler, "__qualname__", "")
+        if made_by_a_function and registry.find(registered.name) != registered:
+            raise registry.replaced(registered.name)
         return registered.name
     if isinstance(handler, Task | Signature):
         return checks.name(handler.task if isinstance(handler, Signature) else handler.name, "A task's name")

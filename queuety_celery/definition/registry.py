@@ -31,6 +31,8 @@ class Handler:
 
 _by_name: dict[str, Handler] = {}
 _by_target: dict[int, Handler] = {}
+# Steps that one function makes share a name, and may each have captured other values.
+remade: list[str] = []
 
 
 @overload
@@ -55,6 +57,8 @@ def step(
         names = [checks.name(each, "A step's name") for each in (handler.name, *old_names)]
         for each in names:
             _check_free(each, target)
+        if "<locals>" in handler.name and handler.name in _by_name:
+            remade.append(handler.name)
         _by_name.update(dict.fromkeys(names, handler))
         _by_target[id(target)] = handler
         return target
@@ -68,6 +72,13 @@ def find(name: str) -> Handler | None:
 
 def find_target(target: object) -> Handler | None:
     return _by_target.get(id(target))
+
+
+def replaced(name: str) -> DefinitionError:
+    return DefinitionError(
+        f"{name} was registered again, so a worker would run the later one. "
+        "Give each step that a function makes a name of its own: @step(name=...)."
+    )
 
 
 def _check_target(target: Any, name: str | None) -> None:

@@ -97,7 +97,10 @@ def _alone(connection: Connection, prefix: str) -> Iterator[None]:
     if not connection.scalar(text("SELECT GET_LOCK(:name, 600)"), name):
         raise DatabaseUnavailable("Another process has been migrating for ten minutes. Wait for it to end.")
     try:
+        # If this process freezes, the server hangs up on it, and the next one finishes the job.
+        connection.exec_driver_sql("SET SESSION wait_timeout = 10")
         yield
     finally:
         if not connection.invalidated:
+            connection.exec_driver_sql("SET SESSION wait_timeout = DEFAULT")
             connection.execute(text("SELECT RELEASE_LOCK(:name)"), name)

@@ -160,14 +160,28 @@ def test_a_coroutine_step_runs_when_the_caller_is_in_an_event_loop(queuety, run)
     assert asyncio.run(main()).state == {"n": 2}
 
 
+def make_charge(amount):
+    @step
+    def charge(state):
+        return {"charged": amount}
+
+    return charge
+
+
 def test_a_step_that_its_factory_has_replaced_is_refused():
-    def make(amount):
-        @step
-        def charge(state):
-            return {"charged": amount}
-
-        return charge
-
-    first, _ = make(1), make(2)
+    first, _ = make_charge(1), make_charge(2)
     with pytest.raises(DefinitionError, match="name of its own"):
         Queuety().workflow("w").then(first)
+
+
+def test_a_workflow_cannot_have_two_nameless_steps_from_one_factory():
+    with pytest.raises(DefinitionError, match="name of its own"):
+        Queuety().workflow("w").then(make_charge(1)).then(make_charge(2))
+
+
+def test_a_workflow_whose_step_was_replaced_afterwards_is_not_dispatched(queuety, run):
+    small, large = (queuety.register(queuety.workflow(f"w{n}").then(make_charge(n))) for n in (1, 100))
+
+    assert run(large).state == {"charged": 100}
+    with pytest.raises(DefinitionError, match="name of its own"):
+        small.dispatch()

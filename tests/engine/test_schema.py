@@ -1,6 +1,9 @@
 """First use creates the tables, through migrations that match the code."""
 
 import contextlib
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,6 +13,19 @@ from alembic.migration import MigrationContext
 
 from queuety_celery import Queuety, step
 from queuety_celery.store.tables import Tables
+
+FREEZE_WHILE_MIGRATING = """
+import os, signal, sys
+from sqlalchemy import Engine, event
+from queuety_celery import Queuety
+
+@event.listens_for(Engine, "after_cursor_execute")
+def freeze(connection, cursor, statement, *_):
+    if "CREATE TABLE" in statement and "queuety_jobs" in statement:
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+Queuety(database_url=sys.argv[1]).migrate()
+"""
 
 
 @step
@@ -72,3 +88,19 @@ def test_clients_may_race_to_be_the_first(empty_database_url):
 
     with ThreadPoolExecutor(6) as pool:
         assert len(set(pool.map(dispatch, range(6)))) == 6
+
+
+@pytest.mark.parametrize("backend", ["mysql"], indirect=True)
+def test_a_process_that_freezes_while_creating_the_tables_does_not_shut_out_the_others(
+    make_queuety, empty_database_url
+):
+    with subprocess.Popen([sys.executable, "-c", FREEZE_WHILE_MIGRATING, empty_database_url]) as frozen:
+        try:
+            assert os.WIFSTOPPED(os.waitpid(frozen.pid, os.WUNTRACED)[1])
+            queuety = make_queuety(database_url=empty_database_url)
+            workflow_id = queuety.workflow("w").then(work).dispatch()
+        finally:
+            frozen.kill()
+
+    queuety.run_until_idle()
+    assert queuety.result(workflow_id) == {"done": True}
