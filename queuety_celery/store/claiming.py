@@ -32,14 +32,19 @@ _CLAIMED = f"""
     FROM {{jobs}} j JOIN {{workflows}} w ON w.id = j.workflow_id WHERE {HELD}
 """
 _CLAIMED_CALL, _CLAIMED_ITEM = Sql(_CLAIMED % "w.state"), Sql(_CLAIMED % "NULL")
-# Each job gets a token of its own, which can be told from the one given.
 _ALIKE = f"workflow_id IN [ids] AND slot = {CALL}"
+_LOCK_ALIKE = Sql(f"SELECT workflow_id FROM {{jobs}} {{by_key}} WHERE {_ALIKE} {{skip_locked}}")
+# Each job gets a token of its own, which can be told from the one given.
 _CLAIM_ALIKE = Sql(f"""
     UPDATE {{jobs}} {{by_key}}
     SET phase = 'leased', token = :token - workflow_id, lease_until = {{now}} + :lease, attempts = 1
-    WHERE {_ALIKE} AND visit = :visit AND role = 'step' AND label = :label AND queue = :queue
+    WHERE {_ALIKE} AND visit = :visit AND position = :position AND role = 'step' AND queue = :queue
       AND phase = 'hinted' AND due_at <= {{now}} AND attempts = 0 AND reason IS NULL
+      AND EXISTS (SELECT 1 FROM {{workflows}} w WHERE w.id = workflow_id AND INSTR(w.record, :definition))
 """)
+_UNCLAIM = Sql(
+    "UPDATE {jobs} SET phase = 'hinted', token = NULL, lease_until = NULL, attempts = 0 WHERE " + HELD
+)
 _CLAIMED_ALIKE = Sql(f"""
     SELECT {_COLUMNS % "w.revision"}, w.record, CASE WHEN LENGTH(w.state) < 65536 THEN w.state END, w.id
     FROM {{jobs}} j {{by_key}} JOIN {{workflows}} w ON w.id = j.workflow_id
@@ -59,14 +64,29 @@ def claim(tx: Transaction, hint: Hint, token: int, lease: float) -> Statement:
     return tx.run(_CLAIMED_CALL if hint.slot == CALL else _CLAIMED_ITEM, **job)
 
 
-def claim_alike(tx: Transaction, like: Job, ids: list[int], token: int, lease: float) -> Statement:
-    """`claim` for those of these workflows whose first attempt at the same step is due.
+def claim_alike(
+    tx: Transaction, like: Job, definition: str, ids: list[int], token: int, lease: float
+) -> Statement:
+    """`claim` for those of these workflows whose first attempt at that step of that definition is due.
 
-    A large state is left to be read when its turn comes.
+    It waits for no locked job, which would hold up all the others. A large state is left unread.
     """
-    same = {"visit": like.visit, "label": like.label.encode(), "queue": like.queue.encode()}
-    tx.run(_CLAIM_ALIKE, ids=ids, token=token, lease=micros(lease), **same)
+    tx.run(
+        _CLAIM_ALIKE,
+        ids=[row[0] for row in tx.rows(_LOCK_ALIKE, ids=ids)],
+        definition=f'"definition":"{definition}"',
+        visit=like.visit,
+        position=like.position,
+        queue=like.queue.encode(),
+        token=token,
+        lease=micros(lease),
+    )
     return tx.run(_CLAIMED_ALIKE, ids=ids, token=token)
+
+
+def unclaim(tx: Transaction, job: Job) -> None:
+    """Undo `claim_alike`. It needs no lock on the workflow: the next claim sees a pause or a cancel."""
+    tx.run(_UNCLAIM, workflow_id=job.workflow_id, slot=job.slot, token=job.token)
 
 
 def claimed_alike(like: Job, token: int, row: Row) -> Claimed:

@@ -36,14 +36,14 @@ class Claims:
         ).rows
         return self._with_definition(claiming.claimed(hint, token, rows[0])) if rows else None
 
-    def alike(self, like: Job, workflow_ids: list[int]) -> list[Claim]:
+    def alike(self, like: Claim, workflow_ids: list[int]) -> list[Claim]:
         """The jobs of these workflows that are for the same step, and have not been tried yet."""
-        token = claiming.new_token()
+        job, definition, token = like.job, like.snapshot.workflow.definition, claiming.new_token()
         rows = self._database.transact(
-            lambda tx: claiming.claim_alike(tx, like, workflow_ids, token, self._lease_seconds),
+            lambda tx: claiming.claim_alike(tx, job, definition, workflow_ids, token, self._lease_seconds),
             patience=FOR_EVER,
         ).rows
-        return [self._with_definition(claiming.claimed_alike(like, token, row)) for row in rows]
+        return [self._with_definition(claiming.claimed_alike(job, token, row)) for row in rows]
 
     def more_urgent_than(self, job: Job) -> Claim | None:
         """The broker cannot put our hints ahead of others, so a late worker asks the database."""

@@ -4,16 +4,13 @@ import threading
 import time
 from collections import deque
 from collections.abc import Sequence
-from functools import partial
 
-from ..engine import calls
 from ..engine.core import Engine
-from ..store import lanes
+from ..store import claiming, lanes
 from ..store.database import FOR_EVER
 from ..store.jobs import CALL
-from ..store.transaction import Hint
+from ..store.transaction import Hint, Transaction
 from .claims import Claim, Claims
-from .commits import commit
 
 
 class Lineup:
@@ -48,20 +45,15 @@ class Lineup:
             wanted = [hint.workflow_id for hint in self._hints if (hint.slot, hint.visit) == place][:count]
             if len(wanted) < 2 or not self._finds_alike or time.monotonic() > self._until:
                 return False
-            found = self._claims.alike(like.job, wanted)
-            self._finds_alike = len(found) > 1
-            taken = {claim.job.hint()[:3] for claim in found}
+            self._ahead += self._claims.alike(like, wanted)
+            self._finds_alike = len(self._ahead) > 1
+            taken = {claim.job.hint()[:3] for claim in self._ahead}
             self._hints = deque(hint for hint in self._hints if hint[:3] not in taken)
-            for claim in found:
-                if claim.snapshot.workflow.definition == like.snapshot.workflow.definition:
-                    self._ahead.append(claim)
-                else:  # The same names in another version, whose step may have no attempt to spare.
-                    self._hand_back(claim)
             return bool(self._ahead)
 
     def disperse(self) -> None:
         """Send on the rest one by one, so that none waits behind what may be slow."""
-        self._send_on(messages=len(self._hints))
+        self._send_on(messages=None)
 
     def close(self) -> None:
         """Send on the rest in halves, so that a backlog spreads to the workers that are free."""
@@ -69,19 +61,20 @@ class Lineup:
             self._watchdog.cancel()
         self._send_on(messages=2)
 
-    def _send_on(self, messages: int) -> None:
-        database = self._engine.database
+    def _send_on(self, messages: int | None) -> None:
         with self._lock:
-            while self._ahead:
-                self._hand_back(self._ahead.popleft())
-            if not self._hints:
+            if not (self._ahead or self._hints):
                 return
-            # Marked afresh, or the reconciler would take them for lost at the back of the queue.
-            mark = partial(lanes.mark_hinted, hints=self._hints, resent=False)
-            hints = [hint._replace(together=True) for hint in database.transact(mark, patience=FOR_EVER)]
+            hints = self._engine.database.transact(self._let_go, patience=FOR_EVER)
+            self._ahead.clear()
             self._hints.clear()
-            for first in range(min(messages, len(hints))):
-                database.send_hints(hints[first::messages])
+            count = min(messages or len(hints), len(hints))
+            for first in range(count):
+                self._engine.database.send_hints(hints[first::count])
 
-    def _hand_back(self, claim: Claim) -> None:
-        commit(self._engine, claim.job, claim.snapshot, partial(calls.hand_back, job=claim.job))
+    def _let_go(self, tx: Transaction) -> list[Hint]:
+        for claim in self._ahead:
+            claiming.unclaim(tx, claim.job)
+        hints = [*(claim.job.hint() for claim in self._ahead), *self._hints]
+        # Marked afresh, or the reconciler would take them for lost at the back of the queue.
+        return [hint._replace(together=True) for hint in lanes.mark_hinted(tx, hints, resent=False)]

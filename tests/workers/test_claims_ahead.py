@@ -129,13 +129,46 @@ def test_a_step_with_one_attempt_is_never_claimed_ahead_even_among_its_namesakes
     for first in range(0, COUNT, 20):
         mixed = [each for builder in (usual, once) for each in ids[builder][first : first + 20]]
         cluster.app.send_task("queuety.run", [[each, -1, 0] for each in mixed])
+    cluster.sql("CREATE TABLE claims (workflow_id BIGINT, attempts INT)")
+    cluster.sql(
+        "CREATE TRIGGER note_claim AFTER UPDATE ON queuety_jobs FOR EACH ROW "
+        "INSERT INTO claims SELECT NEW.workflow_id, NEW.attempts FROM DUAL WHERE NEW.attempts > OLD.attempts"
+    )
     cluster.start_worker(pool="solo")
 
     cluster.results([*ids[usual], *ids[once]])
+    claimed = [each for (each,) in cluster.sql("SELECT workflow_id FROM claims ORDER BY workflow_id")]
+    assert [each for each in claimed if each in ids[once]] == ids[once]  # None was claimed and handed back.
     ahead = {each for entry in ledger.entries() for each in entry.ahead}
     assert ahead
     assert ahead <= set(ids[usual])
     assert runs("charge") == [*ids[usual], *ids[once]]
+    assert {entry.attempt for entry in ledger.entries()} == {1}
+
+
+def test_a_locked_job_holds_up_none_that_is_ahead_of_it(cluster):
+    ids = cluster.queuety.workflow("order").then(charge).dispatch_many([{}] * COUNT)
+    with cluster.mysql.connect(cluster.database, autocommit=False) as frozen:
+        frozen.cursor().execute(
+            "SELECT 1 FROM queuety_jobs WHERE workflow_id = %s AND slot = -1 FOR UPDATE", ids[-1:]
+        )
+        cluster.start_worker(pool="threads")
+        cluster.results(ids[-40:-1], timeout=20)
+
+    cluster.results(ids)
+    assert runs("charge") == ids
+
+
+def test_a_locked_workflow_does_not_keep_the_others_from_being_handed_back(cluster, start):
+    cluster.settings["burst_seconds"] = 0.25  # The lock must come before the watchdog.
+    ids, _, odd = start("block")
+    with cluster.mysql.connect(cluster.database, autocommit=False) as frozen:
+        frozen.cursor().execute("SELECT 1 FROM queuety_workflows WHERE id = %s FOR UPDATE", odd.ahead[:1])
+        cluster.start_worker(pool="threads")
+        cluster.results(odd.ahead[1:])
+    ledger.open_gate()
+
+    cluster.results(ids)
     assert {entry.attempt for entry in ledger.entries()} == {1}
 
 
