@@ -17,7 +17,7 @@ from .builder.canvas import compile_canvas
 from .definition import checks
 from .definition.checks import Duration
 from .definition.model import APPROVED, INPUT, REJECTED, Definition
-from .engine import control, outline, signalling, timeline
+from .engine import control, forking, outline, signalling, streams, timeline
 from .engine.core import Engine
 from .engine.health import Health, health
 from .engine.outline import Outline
@@ -92,6 +92,10 @@ class Queuety:
         return builder
 
     def registered(self, name: str) -> WorkflowBuilder:
+        if isinstance(name, WorkflowBuilder):
+            raise DefinitionError(
+                f"Give a registered name, not {name!r:.80}. A builder has its own dispatch()."
+            )
         if name not in self._registered:
             raise DefinitionError(
                 f"No workflow {name!r} is registered in this process, "
@@ -229,13 +233,13 @@ class Queuety:
     def stream_tail(self, workflow_id: WorkflowId, count: int = 500) -> list[Chunk]:
         """The last chunks so far, at most 500, of the workflow's newest stream. It does not wait."""
         count = checks.count(count, "count", error=InvalidArgument)
-        return self._read(timeline.stream_tail, _id(workflow_id), count)
+        return self._read(streams.tail, _id(workflow_id), count)
 
     def fork_workflow(
         self, workflow_id: WorkflowId, at_step: str | int, *, state: dict[str, Any] | None = None
     ) -> int:
         """Start a new workflow after `at_step`, from the state that it left, with `state` merged in."""
-        return timeline.fork(self._engine, _id(workflow_id), at_step, state)
+        return forking.fork(self._engine, _id(workflow_id), at_step, state)
 
     def export_workflow(self, workflow_id: WorkflowId) -> dict[str, Any]:
         """The definition, state and history, ready for `json.dumps`."""

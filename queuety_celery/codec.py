@@ -121,8 +121,8 @@ def _prepare_tagged(value: object, room: int) -> Json:
     if isinstance(tagged, str) and tagged == value:  # Django's lazy text
         return tagged
     raise _Refused(
-        f"a {type(value).__name__} would not come back as it is. Use JSON values, datetime, date, time, "
-        "Decimal, UUID or bytes, or register the type with kombu.utils.json.register_type()."
+        f"its type, {type(value).__name__}, would not come back as it is. Use JSON values, datetime, date, "
+        "time, Decimal, UUID or bytes, or register the type with kombu.utils.json.register_type()."
     )
 
 

@@ -60,6 +60,10 @@ class ConfigurationError(QueuetyError):
     """A setting, the database server or the schema is not as it must be."""
 
 
+class OutdatedSchema(ConfigurationError):
+    """The tables are older than the code."""
+
+
 class DatabaseUnavailable(QueuetyError):
     """The database could not be reached in time."""
 

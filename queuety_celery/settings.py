@@ -32,8 +32,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 def check_names(keywords: Mapping[str, object]) -> None:
     known = Settings.__struct_fields__
     for name in keywords.keys() - known:
-        advice = ", ".join(get_close_matches(name, known, 1) or known)
-        raise ConfigurationError(f"There is no setting {name!r}. Did you mean {advice}?")
+        close = get_close_matches(name, known, 1, cutoff=0.5)
+        advice = f"Did you mean {close[0]}?" if close else f"The settings are {', '.join(known)}."
+        raise ConfigurationError(f"There is no setting {name!r}. {advice}")
 
 
 def read_settings(keywords: Mapping[str, Any], celery_config: Mapping[str, Any]) -> Settings:

@@ -9,6 +9,7 @@ A block that cannot run there is only compiled. Say why on the line before it:
     <!-- not run: needs a worker -->
     ```python
 
+Set-up that a reader must not copy goes on that line too: `<!-- in the test only: x = 1 -->`.
 New pages are found by themselves. Line numbers in a traceback are those of the page.
 """
 
@@ -24,7 +25,11 @@ from queuety_celery.testing import Sandbox
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-BLOCK = re.compile(r"^(?P<not_run><!-- not run: .+? -->\n+)?```python\n(?P<code>(?s:.*?))^```$", re.MULTILINE)
+BLOCK = re.compile(
+    r"^(?:(?P<not_run><!-- not run: .+? -->\n+)|<!-- in the test only: (?P<set_up>.+?) -->\n)?"
+    r"```python\n(?P<code>(?s:.*?))^```$",
+    re.MULTILINE,
+)
 LOCAL_LINK = re.compile(r"\]\((?!\w+:)([^)#]+)[^)]*\)")
 API = (ROOT / "docs/api.md").read_text()
 
@@ -40,6 +45,7 @@ def run_examples(page, folder):
         line = text.count("\n", 0, block.start("code"))
         compile("\n" * line + block["code"], page, "exec")
         if not block["not_run"]:
+            script += block["set_up"] or ""
             script += "\n" * (line - script.count("\n")) + block["code"]
     (folder / "example.py").write_text(script)
     command = [sys.executable, "example.py"]

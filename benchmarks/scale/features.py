@@ -116,6 +116,12 @@ def state(site, kilobytes):
     return run(site, builder, {"text": "0123456789" * 100 * kilobytes})[1]
 
 
+def records(site, count):
+    builder = _repeated(site, lambda each, _: each.then(steps.add_key), 3)
+    rows = [{"id": n, "name": f"item {n}", "price": n * 1.5, "tags": ["a", "b"]} for n in range(count)]
+    return run(site, builder, {"rows": rows})[1]
+
+
 def adispatch(site, size):
     builder = site.chain(1)
 
@@ -200,6 +206,7 @@ FEATURES = [
     ("`rate_limit`", "items", 30, limited(rate_limit="10000/s")),
     ("`concurrency_limit`", "items", 30, limited(concurrency_limit=10)),
     *[("State through three steps", "KB", size, state) for size in (1, 50, 500)],
+    ("State of small dicts, through three steps", "dicts", 7_000, records),
     ("`adispatch`", "workflows", 50, adispatch),
     ("`workflow_timeline`", "passes", 100, with_history(timeline)),
     ("`export_workflow`", "passes", 100, with_history(export)),

@@ -80,10 +80,13 @@ class _Compiler:
         header: list[Step] = []  # The steps of a group, which makes a chord with whatever follows it.
         for link in self._links(chain):
             own = self.steps(link, {} if steps or header else settings)
-            steps += self._guarded(header, list(self._awaiting(link))) if header else []
-            header = own if link.subtask_type == "group" else []
-            steps += [] if header else own
-        return steps + header or [_gather([])]
+            if header:
+                steps += self._guarded(header, list(self._awaiting(link)))
+            if link.subtask_type == "group":
+                header = own
+            else:
+                steps, header = steps + own, []
+        return (steps + header) or [_gather([])]
 
     def _links(self, chain: Signature) -> Iterator[Signature]:
         """In a chain, Celery skips an empty group, and takes a group of one for its member."""

@@ -1,6 +1,7 @@
 """From what a user passes as a handler to a reference by name."""
 
-from collections.abc import Callable, Mapping
+import inspect
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from celery import Task
@@ -23,12 +24,18 @@ def reference(
     *,
     may_stream: bool = False,
     shared: bool = False,
+    given: tuple[str, ...] = ("state",),
 ) -> HandlerRef:
-    """`shared` says that `options` are for other handlers too, so not all of them need suit this one."""
+    """`shared` says that `options` are for other handlers too, so not all of them need suit this one.
+
+    `given` names the arguments that a step is going to be called with.
+    """
     if (registered := registry.find_target(handler)) and registered.streams and not may_stream:
         raise DefinitionError(
             f"{registered.name} streams, so it must be a step of its own: use then(), in a child if need be."
         )
+    if registered:
+        _check_takes(registered, given)
     name, own, bound = _name_of(handler), dict(options or {}), None
     renamed = _renamed(own.pop("kwargs_from", None))
     if name.startswith(tasks.RESERVED) and not registry.find(name):
@@ -37,6 +44,7 @@ def reference(
         )
     if isinstance(handler, Signature):
         bound, own = _bound(handler), _options_of(handler) | own
+        _check_parameters(handler, name, handler.kwargs, "in its signature")
     if renamed and not shared:
         _check_renamed(handler, name, renamed)
     return HandlerRef(name=name, options=parse_options(own), kwargs_from=tuple(renamed.items()), bound=bound)
@@ -51,7 +59,12 @@ def _name_of(handler: object) -> str:
             raise registry.replaced(registered.name)
         return registered.name
     if isinstance(handler, Task | Signature):
-        return checks.name(handler.task if isinstance(handler, Signature) else handler.name, "A task's name")
+        name = checks.name(handler.task if isinstance(handler, Signature) else handler.name, "A task's name")
+        if registry.find(name):
+            raise DefinitionError(
+                f"{name} is both a Celery task and a @step. A task needs no @step: remove it."
+            )
+        return name
     if callable(handler):
         raise DefinitionError(
             f"{getattr(handler, '__qualname__', handler)} is not a registered step. Decorate it with @step "
@@ -61,6 +74,17 @@ def _name_of(handler: object) -> str:
         f"A handler must be a registered step or its name, not {handler!r:.80}. "
         "A Celery task will do too. For a builder, use run_workflow()."
     )
+
+
+def _check_takes(handler: registry.Handler, given: tuple[str, ...]) -> None:
+    if inspect.isfunction(handler.target):
+        try:
+            inspect.signature(handler.target, follow_wrapped=False).bind(*given)
+        except TypeError as error:
+            raise DefinitionError(
+                f"{handler.name} is going to be called with ({', '.join(given)}): {error}. "
+                "A step reads what it needs from the state, which is a dict."
+            ) from None
 
 
 def _bound(signature: Signature) -> str | None:
@@ -97,12 +121,16 @@ def _renamed(kwargs_from: object) -> dict[str, str]:
 def _check_renamed(handler: object, name: str, renamed: Mapping[str, str]) -> None:
     if registry.find(name):
         raise DefinitionError(f"kwargs_from is for Celery tasks. {name} is a step, and gets the whole state.")
+    _check_parameters(handler, name, renamed, "kwargs_from")
+
+
+def _check_parameters(handler: object, name: str, wanted: Iterable[str], where: str) -> None:
     task = handler._type if isinstance(handler, Signature) else handler
     parameters = tasks_values.parameters(task) if isinstance(task, Task) else None
     if parameters is None or any(each.kind is each.VAR_KEYWORD for each in parameters):
         return
     known = [each.name for each in parameters]
-    if unknown := [each for each in renamed if each not in known]:
+    if unknown := [each for each in wanted if each not in known]:
         raise DefinitionError(
-            f"{name} has no parameter {unknown[0]!r} (kwargs_from), only: {checks.listing(known)}."
+            f"{name} has no parameter {unknown[0]!r} ({where}), only: {checks.listing(known)}."
         )

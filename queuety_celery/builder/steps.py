@@ -213,7 +213,10 @@ def _quorum(mode: ForEachMode | WaitMode, quorum: int | None, total: int | None 
         raise DefinitionError(
             f"A quorum goes with the mode 'quorum' only; here: {mode.value!r}, quorum={quorum!r}."
         )
-    if quorum is not None and checks.count(quorum, "quorum") > (quorum if total is None else total):
+    if quorum is None:
+        return None
+    checks.count(quorum, "quorum")
+    if total is not None and quorum > total:
         raise DefinitionError(f"A quorum of {quorum} cannot be reached among {total}.")
     return quorum
 

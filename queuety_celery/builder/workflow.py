@@ -76,9 +76,11 @@ class WorkflowBuilder(BaseBuilder):
         **options: Unpack[StepOptions],
     ) -> Self:
         """Run `handler(state, item)`, or a child workflow, for each item of `state[items_key]`."""
-        part = _part(handler, options)
+        part = _part(handler, options, "item")
         name = self._name(name, part.short_name if isinstance(part, HandlerRef) else "for_each")
-        reduce = None if reducer is None else reference(reducer, options, shared=True)
+        reduce = (
+            None if reducer is None else reference(reducer, options, shared=True, given=("state", "outcome"))
+        )
         _check_options_apply(options, part, reduce)
         return self._add(
             steps.for_each(name, items_key, part, result_key, mode, quorum, reduce, concurrency, collect)
@@ -128,6 +130,8 @@ class WorkflowBuilder(BaseBuilder):
         name: str | None = None,
     ) -> Self:
         """Wait, holding no worker: for a length of time, or until the aware datetime in `state[until]`."""
+        if isinstance(seconds, dict):
+            raise DefinitionError("delay() adds a pause to a workflow. To start one, call dispatch(payload).")
         length = steps.span(seconds, minutes, hours, days, "delay")
         return self._add(steps.delay(self._name(name, "delay"), length, until))
 
@@ -299,8 +303,10 @@ class WorkflowBuilder(BaseBuilder):
         )
 
 
-def _part(given: object, options: Mapping[str, Any]) -> steps.Part:
-    return as_child(given) if isinstance(given, BaseBuilder) else reference(given, options, shared=True)
+def _part(part: object, options: Mapping[str, Any], *besides_state: str) -> steps.Part:
+    if isinstance(part, BaseBuilder):
+        return as_child(part)
+    return reference(part, options, shared=True, given=("state", *besides_state))
 
 
 def _check_options_apply(options: Mapping[str, Any], *parts: steps.Part | None) -> None:

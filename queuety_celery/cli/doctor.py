@@ -9,8 +9,9 @@ import click
 from celery import Celery
 
 from ..broker.hints import RUN
+from ..definition import checks
 from ..engine.health import Health
-from ..errors import QueuetyError
+from ..errors import OutdatedSchema, QueuetyError
 from ..settings import Settings
 from .application import Application
 from .exits import Exit, explain
@@ -82,7 +83,7 @@ def _examine(application: Application, max_wait: float, reply_timeout: float) ->
     try:
         health = queuety.health()
     except QueuetyError as error:  # It names its own fix.
-        yield Finding("schema" if "queuety migrate" in str(error) else "database", "failed", str(error))
+        yield Finding("schema" if isinstance(error, OutdatedSchema) else "database", "failed", str(error))
     else:
         yield Finding("database", "ok", f"{health.server['version']} at {health.database}")
         yield from list(_server(health, queuety.settings)) or [Finding("settings", "ok", "Nothing to change")]
@@ -90,6 +91,7 @@ def _examine(application: Application, max_wait: float, reply_timeout: float) ->
         if app:
             yield _reconciler(health, queuety.settings)
         yield from _jobs(health, max_wait)
+        yield _cleanups(health)
         queues |= {backlog.queue for backlog in health.backlogs}
     if app is None:
         yield Finding("broker", "skipped", "None is used: jobs run in the process that asks for them")
@@ -144,6 +146,16 @@ def _jobs(health: Health, max_wait: float) -> Iterator[Finding]:
         yield Finding("handlers", "failed", f"Jobs wait for a worker that knows {name}", fix)
     if not health.unknown_handlers:
         yield Finding("handlers", "ok", "No job waits for an unknown handler")
+
+
+def _cleanups(health: Health) -> Finding:
+    if not health.failed_cleanups:
+        return Finding("cleanups", "ok", "No compensation or hook is left failed")
+    count, newest = len(health.failed_cleanups), checks.listing(health.failed_cleanups, 10)
+    fix = "See why with `queuety status`, mend the cause, and go on with `queuety retry`."
+    return Finding(
+        "cleanups", "warning", f"The cleanup of {plural(count, 'workflow')} has failed: {newest}", fix
+    )
 
 
 def _broker(app: Celery) -> Finding:

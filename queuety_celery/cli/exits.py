@@ -31,10 +31,8 @@ _CODES: dict[type[Exception], Exit] = {
     errors.InvalidTransition: Exit.NOT_ALLOWED,
     errors.IdempotencyConflict: Exit.NOT_ALLOWED,
     errors.ConfigurationError: Exit.UNAVAILABLE,
+    errors.OutdatedSchema: Exit.UNAVAILABLE,
     errors.DatabaseUnavailable: Exit.UNAVAILABLE,
-    errors.WorkflowFailed: Exit.FAILED,
-    errors.WorkflowCancelled: Exit.CANCELLED,
-    errors.ResultTimeout: Exit.TIMED_OUT,
 }
 
 

@@ -13,8 +13,10 @@ from ..engine.outline import Outline, StepOutline
 from ..engine.status import WorkflowState
 from ..engine.timeline import TimelineEntry
 from ..errors import Failure
+from ..store.chunks import text_of
 from .application import Application
-from .output import age, as_json, coloured, line, out, plural, relative, shortened, visible, when
+from .moves import next_moves
+from .output import as_json, coloured, line, out, plural, shortened, visible, when
 
 _MARKS = {
     "done": "✓",
@@ -36,7 +38,6 @@ _WAITS = {
     "workflow": "workflow",
 }
 _BAR_WIDTH = 30
-_QUIET_SECONDS = 60
 _TRACEBACK_LINES = 6
 
 
@@ -53,16 +54,9 @@ class Sighting:
     def of(cls, queuety: Queuety, workflow_id: str) -> Self:
         outline = queuety.workflow_outline(workflow_id)
         assert outline.workflow
-        streamed = ""
-        for chunk in queuety.stream_tail(workflow_id) if outline.workflow.status != "completed" else ():
-            streamed = chunk.text if chunk.reset else streamed + chunk.text
+        streamed = "" if outline.workflow.status == "completed" else text_of(queuety.stream_tail(workflow_id))
         recent = queuety.workflow_timeline(workflow_id, limit=5, newest_first=True)
         return cls(outline, outline.workflow, recent, streamed)
-
-    @property
-    def settled(self) -> bool:
-        workflow = self.workflow
-        return workflow.status in ("completed", "failed", "cancelled") and workflow.cleanup != "running"
 
 
 def draw(seen: Sighting, application: Application, *, full: bool = False, room: int = 40) -> list[Text]:
@@ -104,7 +98,9 @@ def _head(seen: Sighting) -> Iterator[Text]:
     facts = {
         "Started": when(workflow.created_at),
         "Finished": workflow.finished_at and when(workflow.finished_at),
-        "Deadline": not seen.settled and workflow.budget["deadline"] and when(workflow.budget["deadline"]),
+        "Deadline": not seen.workflow.settled
+        and workflow.budget["deadline"]
+        and when(workflow.budget["deadline"]),
         "Parent": workflow.parent_workflow_id,
         "Fork of": workflow.forked_from,
         "Version": workflow.definition_version,
@@ -115,7 +111,7 @@ def _head(seen: Sighting) -> Iterator[Text]:
 
 def _steps(seen: Sighting, most: int) -> Iterator[Text]:
     steps, workflow = seen.outline.steps, seen.workflow
-    first = max(0, min(workflow.current_step - most // 2, len(steps) - most))
+    first = seen.outline.around(most).start
     shown = steps[first : first + most]
     width = min(32, max(cell_len(visible(step.name)) for step in shown))
     if first:
@@ -159,6 +155,8 @@ def _progress(workflow: WorkflowState) -> Text:
 
 def _awaited(workflow: WorkflowState) -> str:
     names = workflow.wait_details.get("remaining", workflow.waiting_for)
+    if workflow.wait_type == "signal" and not names:
+        return f"a {'resume' if workflow.status == 'paused' else 'worker'}, to act on the signal that it has"
     kind = _WAITS.get(workflow.wait_type or "", "")
     if len(names) > 1:
         how_many = "any" if workflow.wait_mode in ("any", "first_success") else "all"
@@ -181,20 +179,21 @@ def _reasons(seen: Sighting, full: bool) -> Iterator[Text]:
             yield _field("Until", when(details["until"]))
     if workflow.error:
         yield from _failure("Error", workflow.error, full)
-    elif not seen.settled and seen.recent and (last := seen.recent[0]).error:
+    elif not seen.workflow.settled and seen.recent and (last := seen.recent[0]).error:
         yield from _failure(f"Attempt {last.attempt or ''}", last.error, full)
     if workflow.cleanup:
         yield _field("Cleanup", coloured(workflow.cleanup))
     if workflow.cleanup_error:
-        yield from _failure("Error", workflow.cleanup_error, full)
+        in_hook = workflow.cleanup_error.step in ("on_cancel", "on_failure")
+        yield from _failure("Its error", workflow.cleanup_error, full, "In" if in_hook else "Undoing")
 
 
-def _failure(label: str, error: Failure, full: bool) -> Iterator[Text]:
+def _failure(label: str, error: Failure, full: bool, where: str = "In") -> Iterator[Text]:
     yield _field(label, (str(error) if full else shortened(str(error), 500), "red"))
     if error.step:
         item = "" if error.index is None else f", item {error.index}"
         attempts = f", after {plural(error.attempts, 'attempt')}" if error.attempts else ""
-        yield _field("In", f"{error.step}{item}{attempts}")
+        yield _field(where, f"{error.step}{item}{attempts}")
     if error.cause:  # The traceback is the cause's.
         yield from _failure("Cause", error.cause, full)
     elif error.traceback:
@@ -211,39 +210,7 @@ def _streamed(seen: Sighting) -> Iterator[Text]:
 
 
 def _advice(seen: Sighting, application: Application) -> Iterator[Text]:
-    moves = [(application.command(*words), why) for words, why in _moves(seen)]
+    moves = [(application.command(*words), why) for words, why in next_moves(seen.outline, seen.recent)]
     width = min(50, max((len(command) for command, _ in moves), default=0))
     for number, (command, why) in enumerate(moves):
         yield _field("" if number else "Next", (command.ljust(width), "bold"), (f"  # {why}", "dim"))
-
-
-def _moves(seen: Sighting) -> Iterator[tuple[tuple[object, ...], str]]:
-    workflow, actions, details = seen.workflow, seen.outline.actions, seen.workflow.wait_details
-    number = workflow.workflow_id
-    if "retry" in actions:
-        how = "with the cleanup" if workflow.cleanup == "failed" else "from the failed step"
-        yield ("retry", number), f"go on {how}"
-    if "resume" in actions:
-        yield ("resume", number), "go on"
-    if workflow.wait_type == "signal":
-        key = details.get("correlation_key")
-        data = [as_json({key: details.get("correlation_value")})] if key else []
-        answers = [action for action in actions if action in ("approve", "reject", "input")]
-        for answer in answers:
-            yield (
-                (answer, number, *(data or (["{...}"] if answer == "input" else []))),
-                f"answer {workflow.current_step_name}",
-            )
-        for name in [] if answers else details["remaining"][:3]:
-            yield ("signal", number, name, *data), "send it by hand"
-    if workflow.wait_type == "workflow":
-        for other in details["remaining"][:3]:
-            yield ("status", other), "see what holds it up"
-    if workflow.wait_type == "handler":
-        yield ("doctor",), "add the handler's module to a worker's imports, then check"
-    if workflow.status == "running" and not workflow.wait_type and seen.recent:
-        last = seen.recent[0].at
-        if age(last) > _QUIET_SECONDS:
-            yield ("doctor",), f"its last event was {relative(last)}: check the workers"
-    if workflow.error or workflow.wait_type == "retry":
-        yield ("timeline", number), "see every attempt"

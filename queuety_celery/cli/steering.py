@@ -6,6 +6,7 @@ from functools import partial
 import click
 
 from ..client import Queuety, WorkflowId
+from ..engine.control import CANCEL, PAUSE, RESUME, RETRY, Command
 from ..errors import InvalidTransition, WorkflowNotFound
 from .application import Application
 from .exits import Exit, report
@@ -112,7 +113,7 @@ def pause(application: Application, ids: Sequence[str]) -> Exit:
     Example:
       queuety pause 42
     """
-    return _each(application.queuety, ids, application.queuety.pause_workflow, "Paused")
+    return _each(application.queuety, ids, application.queuety.pause_workflow, PAUSE)
 
 
 @click.command()
@@ -125,7 +126,7 @@ def resume(application: Application, ids: Sequence[str]) -> Exit:
     Example:
       queuety resume 42
     """
-    return _each(application.queuety, ids, application.queuety.resume_workflow, "Resumed")
+    return _each(application.queuety, ids, application.queuety.resume_workflow, RESUME)
 
 
 @click.command()
@@ -151,7 +152,7 @@ def retry(
     _check_choice(ids, status, name)
     queuety = application.queuety
     if ids:
-        return _each(queuety, ids, queuety.retry_workflow, "Retried")
+        return _each(queuety, ids, queuety.retry_workflow, RETRY)
     return _in_bulk(queuety, [status or "failed"], name, queuety.retry_workflow, ("Retry", "Retried"), yes)
 
 
@@ -185,7 +186,7 @@ def cancel(
     queuety = application.queuety
     act = partial(queuety.cancel_workflow, cascade=cascade)
     if ids:
-        return _each(queuety, ids, act, "Cancelled")
+        return _each(queuety, ids, act, CANCEL)
     return _in_bulk(queuety, [status] if status else _UNFINISHED, name, act, ("Cancel", "Cancelled"), yes)
 
 
@@ -194,7 +195,7 @@ def _check_choice(ids: Sequence[str], status: str | None, name: str | None) -> N
         raise click.UsageError("Give either ids, or --status, --name or both.", click.get_current_context())
 
 
-def _tell(queuety: Queuety, workflow_id: str, done: str) -> None:
+def _tell(queuety: Queuety, workflow_id: WorkflowId, done: str) -> None:
     say(f"{done} workflow {workflow_id}. Now: {place(queuety.workflow_status(workflow_id))}.")
 
 
@@ -207,14 +208,16 @@ def _try(act: Callable[[WorkflowId], None], workflow_id: WorkflowId) -> Exit:
     return Exit.OK
 
 
-def _each(queuety: Queuety, ids: Sequence[str], act: Callable[[WorkflowId], None], done: str) -> Exit:
-    worst = Exit.OK
-    for workflow_id in ids:
-        if refusal := _try(act, workflow_id):
-            worst = max(worst, refusal)
+def _each(queuety: Queuety, ids: Sequence[str], act: Callable[[WorkflowId], None], command: Command) -> Exit:
+    def act_and_tell(workflow_id: WorkflowId) -> None:
+        before = queuety.workflow_status(workflow_id)
+        act(workflow_id)
+        if command.applies_to(before.status, before.cleanup):
+            _tell(queuety, workflow_id, command.verb.capitalize())
         else:
-            _tell(queuety, workflow_id, done)
-    return worst
+            say(f"Workflow {workflow_id} is {before.status} already.")
+
+    return max([_try(act_and_tell, workflow_id) for workflow_id in ids], default=Exit.OK)
 
 
 def _in_bulk(

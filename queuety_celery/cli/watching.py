@@ -27,14 +27,15 @@ def follow(application: Application, workflow_id: str, timeout: timedelta | None
     else:
         said = None
         for seen in looks:
-            if said != (said := place(seen.workflow)):
+            if (now := place(seen.workflow)) != said:
+                said = now
                 if as_json:
                     print_json(seen.workflow, indent=None)
                 else:
                     say(line(f"{datetime.now():%H:%M:%S} {said}"))
     if not as_json:
         say(*draw(seen, application))
-    if not seen.settled:
+    if not seen.workflow.settled:
         complain(f"Workflow {workflow_id} did not finish in time. It goes on regardless.")
         return Exit.TIMED_OUT
     return _OUTCOMES[seen.workflow.status]
@@ -43,7 +44,9 @@ def follow(application: Application, workflow_id: str, timeout: timedelta | None
 def _looks(application: Application, seen: Sighting, timeout: timedelta | None) -> Iterator[Sighting]:
     began, away = time.monotonic(), False
     yield seen
-    while not seen.settled and (timeout is None or time.monotonic() - began < timeout.total_seconds()):
+    while not seen.workflow.settled and (
+        timeout is None or time.monotonic() - began < timeout.total_seconds()
+    ):
         time.sleep(_PERIOD)
         try:
             seen, away = Sighting.of(application.queuety, str(seen.workflow.workflow_id)), False

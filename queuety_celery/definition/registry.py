@@ -84,6 +84,8 @@ def replaced(name: str) -> DefinitionError:
 def _check_target(target: Any, name: str | None) -> None:
     if not callable(target):
         raise DefinitionError(f"@step takes a function or a class, not {target!r}. For a name, use name=.")
+    if hasattr(target, "apply_async") and isinstance(target.name, str):
+        raise DefinitionError(f"{target.name} is a Celery task, which is a step as it is. Remove @step.")
     if inspect.isclass(target) and issubclass(target, StreamingStep):
         if inspect.isabstract(target):
             raise DefinitionError(

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
+from ..definition.model import Definition
 from ..errors import InvalidTransition
 from ..store import history, jobs, workflows
 from ..store.jobs import DEADLINE, Role
@@ -43,8 +44,8 @@ def _cancel(turn: Turn) -> None:
 
 def _retry(turn: Turn) -> None:
     workflow = turn.workflow
-    if workflow.cleanup != "failed":
-        _check_retriable(turn)
+    if why := why_not_retry(workflow, turn.definition):
+        raise InvalidTransition(f"Workflow {workflow.id} is failed and {why}")
     workflow.retries += 1
     turn.log(history.Event.RETRIED)
     if workflow.cleanup == "failed":
@@ -58,17 +59,15 @@ def _retry(turn: Turn) -> None:
     return advance.enter(turn)
 
 
-def _check_retriable(turn: Turn) -> None:
-    workflow = turn.workflow
+def why_not_retry(workflow: Workflow, definition: Definition) -> str | None:
+    """What stands against a retry that its status allows."""
+    if workflow.cleanup == "failed":
+        return None
     if workflow.compensations_left is not None:
-        raise InvalidTransition(
-            f"Workflow {workflow.id} is failed and its steps are compensated, so it cannot be retried. "
-            "Dispatch a new one."
-        )
-    if workflow.cleanup in ("draining", "running") and cleanup.applies(workflow, turn.definition):
-        raise InvalidTransition(
-            f"Workflow {workflow.id} is failed and its cleanup is still running. Retry it when that is done."
-        )
+        return "its steps are compensated, so it cannot be retried. Dispatch a new one."
+    if workflow.cleanup in ("draining", "running") and cleanup.applies(workflow, definition):
+        return "its cleanup is still running. Retry it when that is done."
+    return None
 
 
 PAUSE = Command("paused", _ACTIVE, WorkflowStatus.PAUSED, _pause)

@@ -18,6 +18,7 @@ class Health:
     reconciler_age: float | None  # Seconds since its last pass.
     reconciled_by_beat: bool
     unknown_handlers: list[str]
+    failed_cleanups: list[int]  # Their workflows' ids, newest first.
 
 
 def health(engine: Engine, tx: Transaction) -> Health:
@@ -30,6 +31,7 @@ def health(engine: Engine, tx: Transaction) -> Health:
         backlogs=vitals.backlogs(tx),
         reconciler_age=last.age if last else None,
         reconciled_by_beat=bool(last and last.by_beat),
+        failed_cleanups=vitals.failed_cleanups(tx),
         unknown_handlers=sorted(
             {name for each in workflows if each.wait_type == "handler" for name in each.waiting_for}
         ),

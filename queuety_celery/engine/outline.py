@@ -16,6 +16,17 @@ from .turn import Snapshot
 StepStatus = Literal[
     "pending", "running", "waiting", "paused", "done", "skipped", "failed", "cancelled", "compensated"
 ]
+_CURRENT: dict[WorkflowStatus, StepStatus] = {
+    WorkflowStatus.PAUSED: "paused",
+    WorkflowStatus.FAILED: "failed",
+    WorkflowStatus.CANCELLED: "cancelled",
+}
+_COMMANDS = {
+    "pause": control.PAUSE,
+    "resume": control.RESUME,
+    "retry": control.RETRY,
+    "cancel": control.CANCEL,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +51,12 @@ class Outline:
     workflow: WorkflowState | None = None
     actions: tuple[str, ...] = ()
 
+    def around(self, count: int) -> range:
+        """The positions of that many steps, with the current one as near the middle as it can be."""
+        current = self.workflow.current_step if self.workflow else 0
+        first = max(0, min(current - count // 2, len(self.steps) - count))
+        return range(first, min(first + count, len(self.steps)))
+
 
 def of_definition(definition: Definition) -> Outline:
     return Outline(name=definition.name, steps=tuple(map(_step, definition.steps)))
@@ -50,34 +67,18 @@ def of_workflow(engine: Engine, tx: Transaction, workflow_id: int) -> Outline:
     counts = history.counts_by_step(tx, workflow_id)
     steps = []
     for position, step in enumerate(of_definition(snapshot.definition).steps):
-        passes, undone = (
-            counts.get((position, Event.STEP_COMPLETED), 0),
-            (position, Event.COMPENSATED) in counts,
-        )
+        passes = counts.get((position, Event.STEP_COMPLETED), 0)
         standing: StepStatus = (
             "done" if passes else "skipped" if position < workflow.current_step else "pending"
         )
         if position == workflow.current_step:
             standing = _CURRENT.get(workflow.status, "waiting" if workflow.wait_type else "running")
-        elif undone:
+        elif (position, Event.COMPENSATED) in counts:
             standing = "compensated"
         steps.append(replace(step, status=standing, passes=passes))
     return Outline(
         name=workflow.name, steps=tuple(steps), workflow=workflow, actions=_actions(workflow, snapshot)
     )
-
-
-_CURRENT: dict[WorkflowStatus, StepStatus] = {
-    WorkflowStatus.PAUSED: "paused",
-    WorkflowStatus.FAILED: "failed",
-    WorkflowStatus.CANCELLED: "cancelled",
-}
-_COMMANDS = {
-    "pause": control.PAUSE,
-    "resume": control.RESUME,
-    "retry": control.RETRY,
-    "cancel": control.CANCEL,
-}
 
 
 def _step(step: Step) -> StepOutline:
@@ -96,12 +97,9 @@ def _actions(workflow: WorkflowState, snapshot: Snapshot) -> tuple[str, ...]:
     actions = [
         name for name, command in _COMMANDS.items() if command.applies_to(workflow.status, workflow.cleanup)
     ]
-    undoing = workflow.cleanup == "running" or snapshot.workflow.compensations_left is not None
-    if "retry" in actions and undoing and workflow.cleanup != "failed":
+    if "retry" in actions and control.why_not_retry(snapshot.workflow, snapshot.definition):
         actions.remove("retry")
-    if workflow.wait_type == "signal" and not (
-        workflow.wait_mode == "any" and workflow.wait_details["matched"]
-    ):
+    if workflow.wait_type == "signal":
         answers = dict(zip(ANSWERS, ("approve", "reject", "input"), strict=True))
         actions += [answers[name] for name in workflow.wait_details["remaining"] if name in answers]
     if workflow.status not in (WorkflowStatus.COMPLETED, WorkflowStatus.CANCELLED):

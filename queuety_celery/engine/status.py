@@ -42,6 +42,11 @@ class WorkflowSummary:
     created_at: datetime
     finished_at: datetime | None
 
+    @property
+    def settled(self) -> bool:
+        """Whether it has ended, and so has its cleanup."""
+        return self.finished_at is not None and self.cleanup != "running"
+
 
 @dataclass(frozen=True, kw_only=True)
 class WorkflowState(WorkflowSummary):

@@ -3,9 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 
-from ..definition import checks
 from ..definition.model import Step
-from ..errors import InvalidArgument
 from ..store import chunks, jobs
 from ..store.chunks import Chunk, Stream
 from ..store.transaction import Transaction
@@ -62,7 +60,8 @@ class Reader:
         coming = self._stream is None and self._choose(tx, snapshot)
         if self._stream and (found := chunks.page(tx, self._stream, self._after)):
             return found
-        if workflow.visit > self._stream.visit if self._stream else not coming:
+        over = workflow.visit > self._stream.visit if self._stream else not coming
+        if over:
             return None
         if workflow.outcome in (WorkflowStatus.FAILED, WorkflowStatus.CANCELLED):
             raise_if_unsuccessful(status(self._engine, tx, workflow.id))
@@ -71,7 +70,7 @@ class Reader:
     def _choose(self, tx: Transaction, snapshot: Snapshot) -> bool:
         """Settle on a stream if that is possible yet. Returns whether one may still be coming."""
         workflow, steps = snapshot.workflow, snapshot.definition.steps
-        position = self._position(snapshot)
+        position = None if self._step is None else snapshot.position_of(self._step)
         if self._from_visit is None:
             self._from_visit = workflow.visit
             if self._after and (resumed := chunks.stream_of(tx, workflow.id, position, self._after)):
@@ -80,22 +79,19 @@ class Reader:
         if stream := chunks.first_stream(tx, workflow.id, position, self._from_visit):
             self._stream = stream
             return False
-        if position is None:
+        if position is None:  # For each step to come, whether it streams; None where that is not known.
             ahead = [self._streams(step) for step in steps[workflow.position :]]
         else:
             ahead = [True] if position >= workflow.position else []
         if any(ahead):
             self._expected = True
             return True
-        if (
-            workflow.waiting
-            and not (workflow.paused or workflow.outcome)
-            and self._about_to_move(tx, snapshot)
-        ):
+        halted = workflow.paused or workflow.outcome
+        if workflow.waiting and not halted and self._about_to_move(tx, snapshot):
             return True
         last = None if self._expected else chunks.last_stream(tx, workflow.id, position)
         # A handler that this process does not know might stream. That is worth waiting for while it runs.
-        if None in ahead and not (last and (workflow.waiting or workflow.outcome or workflow.paused)):
+        if None in ahead and not (last and (workflow.waiting or halted)):
             return True
         self._stream = last
         return False
@@ -106,17 +102,13 @@ class Reader:
             return True
         return Snapshot.load(self._engine, tx, self._workflow_id).revision != snapshot.revision
 
-    def _position(self, snapshot: Snapshot) -> int | None:
-        names = [step.name for step in snapshot.definition.steps]
-        if self._step is not None and self._step not in names:
-            raise InvalidArgument(
-                f"Workflow {self._workflow_id} has no step {self._step!r}. "
-                f"Its steps are {checks.listing(names)}."
-            )
-        return None if self._step is None else names.index(self._step)
-
     def _streams(self, step: Step) -> bool | None:
         if not (ref := step.opening_call):
             return False
         handler = self._engine.find_handler(ref)
         return handler.streams if handler else None
+
+
+def tail(engine: Engine, tx: Transaction, workflow_id: int, count: int) -> list[Chunk]:
+    Snapshot.load(engine, tx, workflow_id)  # An unknown id is an error, not an empty stream.
+    return chunks.tail(tx, workflow_id, count)

@@ -1,4 +1,4 @@
-"""Looking back: a workflow's timeline, its earlier states, forks from them, and its export."""
+"""Looking back: a workflow's timeline, its earlier states and its export."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -7,17 +7,14 @@ from typing import Any
 import msgspec
 
 from .. import codec
-from ..codec import Json
-from ..definition import checks
 from ..definition.model import Definition
-from ..errors import Failure, InvalidArgument
+from ..errors import Failure
 from ..store import chunks, history, workflows
 from ..store.history import Entry
 from ..store.sql import moment
 from ..store.transaction import Transaction
 from . import replay
 from .core import Engine
-from .start import new_workflow, start
 from .status import summary
 from .turn import Snapshot, not_found
 
@@ -56,34 +53,8 @@ def timeline(
 
 
 def state_at(engine: Engine, tx: Transaction, workflow_id: int, step: str | int) -> dict[str, Any]:
-    state: dict[str, Any] = codec.restore(_after(tx, Snapshot.load(engine, tx, workflow_id), step)[1])
+    state: dict[str, Any] = codec.restore(replay.after(tx, Snapshot.load(engine, tx, workflow_id), step)[1])
     return state
-
-
-def stream_tail(engine: Engine, tx: Transaction, workflow_id: int, count: int) -> list[chunks.Chunk]:
-    Snapshot.load(engine, tx, workflow_id)  # An unknown id is an error, not an empty stream.
-    return chunks.tail(tx, workflow_id, count)
-
-
-def fork(engine: Engine, workflow_id: int, at_step: str | int, changes: object) -> int:
-    overrides = codec.prepare_payload(changes, "state")
-
-    def read(tx: Transaction) -> tuple[Snapshot, tuple[Entry, dict[str, Json], dict[str, Any]]]:
-        return (original := Snapshot.load(engine, tx, workflow_id)), _after(tx, original, at_step)
-
-    original, (entry, state, groups) = engine.database.read(read)
-    definition, goto = original.definition, entry.details.get("goto")
-
-    def insert(tx: Transaction) -> int:
-        workflow = new_workflow(definition, {})
-        workflow.position = definition.positions[goto] if goto else (entry.position or 0) + 1
-        workflow.groups, workflow.forked_from = groups, workflow_id
-        if definition.prune_state_after:
-            workflow.payload_keys = [*original.workflow.payload_keys, *overrides]
-            workflow.recent_keys = [[key for key in state if key not in workflow.payload_keys]]
-        return start(engine, tx, definition, [(workflow, state | overrides)])[0]
-
-    return engine.database.transact(insert)
 
 
 def export(engine: Engine, tx: Transaction, workflow_id: int) -> dict[str, Any]:
@@ -133,27 +104,3 @@ def _entry(definition: Definition, entry: Entry, data: Any) -> TimelineEntry:
         data=data,
         details=details,
     )
-
-
-def _after(
-    tx: Transaction, snapshot: Snapshot, step: str | int
-) -> tuple[Entry, dict[str, Json], dict[str, Any]]:
-    """A step's last completion, with the state and the groups as it left them."""
-    names = [each.name for each in snapshot.definition.steps]
-    if step not in (range(len(names)) if type(step) is int else names):
-        raise InvalidArgument(
-            f"Workflow {snapshot.workflow.id} has no step {step!r:.80}. "
-            f"Its steps are {checks.listing(names)}."
-        )
-    position = names.index(step) if isinstance(step, str) else step
-    found, groups = None, dict(snapshot.workflow.groups) if snapshot.workflow.forked_from else {}
-    for entry, state in replay.states(tx, snapshot.workflow.id):
-        groups = groups | entry.details.get("groups", {})
-        if entry.position == position:
-            found = entry, state, groups
-    if found is None:
-        raise InvalidArgument(
-            f"Workflow {snapshot.workflow.id} has not completed its step {names[position]!r}. "
-            "Choose one that its timeline shows as completed."
-        )
-    return found

@@ -7,9 +7,10 @@ from typing import Any, Protocol
 
 from .. import codec
 from ..codec import Json
+from ..definition import checks
 from ..definition.model import Definition, HandlerRef, Step
 from ..definition.options import RANKS, Options
-from ..errors import Failure, GuardrailExceeded, WorkflowNotFound
+from ..errors import Failure, GuardrailExceeded, InvalidArgument, WorkflowNotFound
 from ..store import history, jobs, links, workflows
 from ..store.jobs import CALL, Job, Role
 from ..store.transaction import Statement, Transaction
@@ -36,6 +37,16 @@ class Snapshot:
         if not (loaded := workflows.load(tx, workflow_id, lock=lock)):
             raise not_found(workflow_id)
         return cls.of(engine, tx, loaded)
+
+    def position_of(self, step: str | int) -> int:
+        """Of a step that a caller has given by its name or its position."""
+        names = [each.name for each in self.definition.steps]
+        if step not in (range(len(names)) if type(step) is int else names):
+            raise InvalidArgument(
+                f"Workflow {self.workflow.id} has no step {step!r:.80}. "
+                f"Its steps are {checks.listing(names)}."
+            )
+        return names.index(step) if isinstance(step, str) else step
 
 
 class Taker(Protocol):

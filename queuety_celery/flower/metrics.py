@@ -32,6 +32,9 @@ async def exposition(gateway: Gateway) -> bytes:
         for backlog in health.backlogs:
             due.labels(backlog.queue).set(backlog.due)
             oldest.labels(backlog.queue).set(backlog.oldest_seconds)
+        gauge("failed_cleanups", "Workflows whose compensation or hook has failed.").set(
+            len(health.failed_cleanups)
+        )
         gauge("reconciler_age_seconds", "Time since the reconciler's last pass.").set(
             math.inf if health.reconciler_age is None else health.reconciler_age
         )

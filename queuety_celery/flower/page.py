@@ -8,6 +8,7 @@ from ..client import Queuety
 from ..engine.outline import Outline
 from ..engine.status import WorkflowState, WorkflowSummary
 from ..engine.timeline import TimelineEntry
+from ..store.chunks import text_of
 from .display import as_json, clip
 
 CHILDREN = 10
@@ -39,16 +40,6 @@ class WorkflowPage:
     children: list[WorkflowSummary]
     stream: str
 
-    @property
-    def live(self) -> bool:
-        return not self.workflow.finished_at or self.workflow.cleanup == "running"
-
-    def steps_around(self, count: int) -> range:
-        """The positions of that many steps, with the current one as near the middle as it can be."""
-        total = len(self.outline.steps)
-        first = max(0, min(self.workflow.current_step - count // 2, total - count))
-        return range(first, min(first + count, total))
-
 
 def load(queuety: Queuety, workflow_id: str, older_than: int | None) -> WorkflowPage:
     outline = queuety.workflow_outline(workflow_id)
@@ -66,7 +57,7 @@ def load(queuety: Queuety, workflow_id: str, older_than: int | None) -> Workflow
         timeline=_bars(entries[:count]),
         has_older=len(entries) > count,
         children=queuety.list_workflows(parent=workflow_id, limit=CHILDREN + 1),
-        stream=_stream(queuety, workflow_id),
+        stream=clip(text_of(queuety.stream_tail(workflow_id))[-_STREAM_CHARACTERS:], _STREAM_CHARACTERS),
     )
 
 
@@ -83,10 +74,3 @@ def _bars(entries: list[TimelineEntry]) -> list[Bar]:
         )
         for entry, start in zip(entries, starts, strict=True)
     ]
-
-
-def _stream(queuety: Queuety, workflow_id: str) -> str:
-    text = ""
-    for chunk in queuety.stream_tail(workflow_id):
-        text = (chunk.text if chunk.reset else text + chunk.text)[-_STREAM_CHARACTERS:]
-    return clip(text, _STREAM_CHARACTERS)

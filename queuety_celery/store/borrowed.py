@@ -163,7 +163,7 @@ def _lend(connection: Any) -> _Lent:
     if not isinstance(connection, Connection):
         raise InvalidArgument(
             "connection= takes a SQLAlchemy Connection or Session, or Django's connection, "
-            f"not a {type(connection).__name__}."
+            f"not {type(connection).__name__}."
         )
     if not connection.in_transaction():  # Otherwise its commit() would do nothing.
         connection.begin()

@@ -3,7 +3,7 @@
 Numbers rise across a workflow's streams, so a reader's last one says which stream it was following.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from .. import codec
@@ -101,3 +101,13 @@ def tail(tx: Transaction, workflow_id: int, count: int) -> list[Chunk]:
     """The last chunks so far of the newest stream."""
     stream = last_stream(tx, workflow_id)
     return page(tx, stream, last_seq(tx, workflow_id) - min(count, _PAGE)) if stream else []
+
+
+def text_of(chunks: Iterable[Chunk]) -> str:
+    """What a reader shows after these chunks."""
+    texts: list[str] = []
+    for chunk in chunks:
+        if chunk.reset:
+            texts.clear()
+        texts.append(chunk.text)
+    return "".join(texts)

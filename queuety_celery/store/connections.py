@@ -24,7 +24,8 @@ def parse_url(given: str | None) -> URL:
     if not given:
         raise ConfigurationError(
             "No database_url is set. Pass database_url= to Queuety, or set QUEUETY_DATABASE_URL, or put "
-            f"queuety_database_url in Celery's configuration: a URL {_EXAMPLE}."
+            f"queuety_database_url in Celery's configuration: a URL {_EXAMPLE}. "
+            "The queuety command finds your app's settings through -A."
         )
     try:
         url = make_url(given)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from sqlalchemy import Connection, inspect, text
 
-from ..errors import ConfigurationError, DatabaseUnavailable
+from ..errors import ConfigurationError, DatabaseUnavailable, OutdatedSchema
 
 HEAD = "0001"
 _OLDEST = {"MySQL": (8, 0), "MariaDB": (10, 6)}
@@ -47,7 +47,7 @@ def ensure(connection: Connection, prefix: str) -> None:
     if found is None:
         migrate(connection, prefix)
     elif found < HEAD:
-        raise ConfigurationError(
+        raise OutdatedSchema(
             f"The database's tables are at version {found}, and this release needs {HEAD}. "
             "Run `queuety migrate`."
         )

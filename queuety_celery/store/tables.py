@@ -55,7 +55,7 @@ class Tables:
             _column("retries", Integer),
             Column("parent_id", BigInteger),
             serial=True,
-            by_status=["status", "id"],
+            by_status=["status", "id", "cleanup"],
             by_name=["name", "status", "id"],
             by_parent=["parent_id", "id"],
         )

@@ -22,6 +22,9 @@ _LEFT_FOR_OTHERS = Sql("""
     WHERE phase = :phase AND queue = :queue AND priority = :priority AND due_at <= {now} + :horizon
       AND reason = 'handler' LIMIT 20
 """)
+_FAILED_CLEANUPS = Sql(
+    "SELECT id FROM {workflows} {by_status} WHERE status IN ('failed', 'cancelled') AND cleanup = 'failed'"
+)
 _VARIABLES = Sql("""
     SELECT @@version, @@innodb_flush_log_at_trx_commit, @@log_bin, @@sync_binlog, @@max_allowed_packet,
            @@max_connections, @@read_only
@@ -49,6 +52,10 @@ def left_for_other_workers(tx: Transaction, horizon: int) -> set[int]:
         for lane in lanes.waiting(tx)
         for row in tx.rows(_LEFT_FOR_OTHERS, **lanes.probe(lane), horizon=horizon)
     }
+
+
+def failed_cleanups(tx: Transaction) -> list[int]:
+    return sorted((row[0] for row in tx.rows(_FAILED_CLEANUPS)), reverse=True)
 
 
 def server_variables(tx: Transaction) -> dict[str, object]:

@@ -35,7 +35,7 @@ class Recorder:
 
     def add(self, text: object) -> None:
         if not isinstance(text, str):
-            raise StepError(f"stream() must yield strings, and it yielded a {type(text).__name__}.")
+            raise StepError(f"stream() must yield strings, not {type(text).__name__}.")
         codec.dumps_within(
             codec.prepare(text, "chunk"), self._running.engine.settings.max_state_bytes, "A chunk"
         )

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tests.cli.conftest import Terminal
-from tests.cli.flows import checkout
+from tests.cli.flows import charge, checkout, fetch
 
 
 def test_data_comes_from_an_argument_a_windows_file_or_standard_input(cli, queuety, tmp_path):
@@ -33,6 +33,30 @@ def test_pause_resume_and_cancel(cli, queuety):
         assert queuety.workflow_status(number).status == status
     assert "is cancelled" in cli("retry", number, code=4).stderr
     assert json.loads(cli("watch", number, "--json", code=7).stdout)["status"] == "cancelled"
+
+
+def test_a_call_that_changes_nothing_says_so(cli, queuety):
+    number = checkout(queuety).dispatch()
+    assert cli("retry", number).stdout.strip() == f"Workflow {number} is running already."
+
+
+def test_an_approved_workflow_is_not_said_to_wait_for_a_rejection(cli, queuety, run):
+    number = run(queuety.workflow("ask").wait_for_approval()).workflow_id
+    assert "waits for a worker" in cli("approve", number).stdout
+    queuety.pause_workflow(number)
+    shown = cli("status", number).stdout
+
+    assert queuety.workflow_status(number).wait_details["remaining"] == []
+    assert "a resume" in shown
+    assert f"signal {number}" not in shown
+
+
+def test_a_failed_compensation_is_shown_as_such_and_the_doctor_warns_of_it(cli, queuety, run):
+    saga = queuety.workflow("saga").then(fetch).compensate_with(charge).then(charge).compensate_on_failure()
+    number = run(saga, {"decline": "no"}).workflow_id
+
+    assert "Undoing   fetch" in cli("status", number).stdout
+    assert f"warning  cleanups    The cleanup of 1 workflow has failed: {number}" in cli("doctor").stdout
 
 
 def test_a_fork_goes_on_with_other_data(cli, queuety, run):

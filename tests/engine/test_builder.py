@@ -7,6 +7,11 @@ from tests.support import ledger
 
 
 @step
+def work_on(state, item):
+    ledger.record()
+
+
+@step
 def work(state):
     ledger.record()
 
@@ -117,14 +122,14 @@ def test_a_bad_workflow_name_is_refused(queuety, name):
 def test_other_steps_are_named_after_their_kind(workflow):
     child = workflow.then(work)
     built = (
-        child.parallel([work]).for_each("items", child).for_each("items", work).goto(END).delay(1).delay(1)
+        child.parallel([work]).for_each("items", child).for_each("items", work_on).goto(END).delay(1).delay(1)
     )
     built = built.repeat_until("work", "done").repeat_while("work", "more").run_workflow(child)
     built = built.start_workflows("items", child).start_agents("items", child).wait_for_signal("go")
     built = built.wait_for_approval().wait_for_workflow(1).wait_for_agents().wait_for_agent_group()
 
     assert " ".join(each.name for each in built.definition.steps) == (
-        "work parallel for_each work_2 goto delay delay_2 repeat_until repeat_while run_workflow "
+        "work parallel for_each work_on goto delay delay_2 repeat_until repeat_while run_workflow "
         "start_workflows start_agents wait_for_signal wait_for_approval wait_for_workflow wait_for_agents "
         "wait_for_agent_group"
     )
@@ -145,13 +150,13 @@ MISTAKES = [
     ("streams", lambda w: w.parallel([Talk])),
     ("its own options", lambda w: w.parallel([w], max_attempts=5)),
     ("its own options", lambda w: w.for_each("items", w, max_attempts=5)),
-    ("items_key", lambda w: w.for_each([1, 2], work)),
-    ("mode", lambda w: w.for_each("items", work, mode="some")),
-    ("quorum", lambda w: w.for_each("items", work, mode="quorum")),
-    ("quorum", lambda w: w.for_each("items", work, quorum=2)),
-    ("quorum", lambda w: w.for_each("items", work, mode="quorum", quorum=0)),
-    ("concurrency", lambda w: w.for_each("items", work, concurrency=0)),
-    ("@step", lambda w: w.for_each("items", work, reducer=undecorated)),
+    ("items_key", lambda w: w.for_each([1, 2], work_on)),
+    ("mode", lambda w: w.for_each("items", work_on, mode="some")),
+    ("quorum", lambda w: w.for_each("items", work_on, mode="quorum")),
+    ("quorum", lambda w: w.for_each("items", work_on, quorum=2)),
+    ("quorum", lambda w: w.for_each("items", work_on, mode="quorum", quorum=0)),
+    ("concurrency", lambda w: w.for_each("items", work_on, concurrency=0)),
+    ("@step", lambda w: w.for_each("items", work_on, reducer=undecorated)),
     ("target", lambda w: w.goto(3)),
     ("earlier", lambda w: w.repeat_until("later", "done")),
     ("earlier", lambda w: w.repeat_while(END, "done")),
@@ -185,6 +190,12 @@ MISTAKES = [
     ("at most one", lambda w: w.compensate_with(work).compensate_with(work)),
     ("@step", lambda w: w.on_cancel(undecorated)),
     ("@step", lambda w: w.on_failure(undecorated)),
+    (r"\(state\): missing", lambda w: w.then(work_on)),
+    (r"\(state\): missing", lambda w: w.compensate_with(work_on)),
+    (r"\(state, item\): too many", lambda w: w.for_each("items", work)),
+    (r"\(state, outcome\): too many", lambda w: w.for_each("items", work_on, reducer=work)),
+    ("call dispatch", lambda w: w.delay({"order_id": 7})),
+    ("its own dispatch", lambda w: Queuety().dispatch(w)),
     ("version", lambda w: w.version("")),
     ("must_complete_within", lambda w: w.must_complete_within()),
     ("prune_state_after", lambda w: w.prune_state_after(0)),

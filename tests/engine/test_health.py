@@ -36,6 +36,19 @@ def test_the_backlog_counts_due_jobs_by_queue(queuety, run):
     assert health.server["version"]
 
 
+def test_failed_cleanups_are_listed(queuety, run):
+    saga = queuety.workflow("w").then(count).compensate_with(broken)
+    run(queuety.workflow("w").then(broken))
+    failed = run(saga.then(broken).compensate_on_failure()).workflow_id
+    cancelled = run(saga.wait_for_approval()).workflow_id
+    queuety.cancel_workflow(cancelled)
+    queuety.run_until_idle()
+
+    assert queuety.health().failed_cleanups == [cancelled, failed]
+    queuety.retry_workflow(failed)
+    assert queuety.health().failed_cleanups == [cancelled]
+
+
 def test_an_unknown_handler_is_named(queuety, run):
     run(queuety.workflow("w").then("shop.steps.missing"))
     assert queuety.health().unknown_handlers == ["shop.steps.missing"]

@@ -424,3 +424,23 @@ def test_a_worker_runs_no_built_in_task_even_if_a_definition_names_one(flow, run
         patch.setattr("queuety_celery.broker.tasks.RESERVED", ())
         builder = flow.then("celery.accumulate")
     assert run(builder).wait_type == "handler"
+
+
+def test_a_task_that_is_also_a_step_is_refused_in_either_order(app, task, flow):
+    def label(order_id):
+        return {"label": f"order-{order_id}"}
+
+    with pytest.raises(DefinitionError, match="Remove @step"):
+        step(task(label))
+    both = app.task(step(name="shop.both")(label), name="shop.both", shared=False, lazy=False)
+    with pytest.raises(DefinitionError, match="needs no @step"):
+        flow.then(both)
+
+
+def test_a_misspelt_keyword_in_a_signature_is_refused_at_once(task, flow):
+    @task
+    def price(sku):
+        return 1
+
+    with pytest.raises(DefinitionError, match=r"no parameter 'skuu'.*only: 'sku'"):
+        flow.then(price.s(skuu="a"))

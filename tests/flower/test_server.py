@@ -174,6 +174,7 @@ def test_metrics_gain_workflows_backlogs_and_the_reconciler(shop):
     found = wait_until(current, "three due jobs in the metrics")
     assert 0 < found["queuety_oldest_due_job_age_seconds", "mail"] < 60
     assert 0 < found["queuety_reconciler_age_seconds",] < 60
+    assert found["queuety_failed_cleanups",] == 0
     assert "# HELP flower_events_total" in shop.guarded.http.get("/metrics").text
 
 

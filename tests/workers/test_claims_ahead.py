@@ -153,7 +153,11 @@ def test_a_locked_job_holds_up_none_that_is_ahead_of_it(cluster):
             "SELECT 1 FROM queuety_jobs WHERE workflow_id = %s AND slot = -1 FOR UPDATE", ids[-1:]
         )
         cluster.start_worker(pool="threads")
-        cluster.results(ids[-40:-1], timeout=20)
+        waiting = "SELECT trx_query FROM information_schema.innodb_trx WHERE trx_state = 'LOCK WAIT'"
+        # The server refreshes that table only when it has not been read for 0.1 s.
+        statements = wait_until(lambda: cluster.sql(waiting), "a claim of the locked job", interval=0.15)
+        assert all(f"workflow_id = {ids[-1]} " in statement for (statement,) in statements)
+        cluster.results(ids[-40:-1])
 
     cluster.results(ids)
     assert runs("charge") == ids

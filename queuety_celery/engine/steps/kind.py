@@ -72,7 +72,7 @@ def accept_output(value: Any) -> tuple[dict[str, Json], str | None]:
         return {}, None
     if not isinstance(value, dict):
         raise StepError(
-            f"The handler returned a {type(value).__name__}, but only a dict can be merged into the state. "
+            f"The handler returned {type(value).__name__}, but only a dict can be merged into the state. "
             "Return a dict or None, or give the step a result_key."
         )
     output = {key: item for key, item in value.items() if not is_control_key(key)}
@@ -82,7 +82,7 @@ def accept_output(value: Any) -> tuple[dict[str, Json], str | None]:
 def next_step(value: dict[Any, Any]) -> str | None:
     goto = value.get("_next_step")
     if goto is not None and not isinstance(goto, str):
-        raise StepError(f"_next_step must be the name of a step, or END, not a {type(goto).__name__}.")
+        raise StepError(f"_next_step must be the name of a step, or END, not {type(goto).__name__}.")
     return goto
 
 
@@ -99,7 +99,7 @@ def items_of(turn: Turn, key: str) -> list[Json]:
     if not isinstance(items := turn.state.get(key), list):
         found = look_up(turn, key, "items_key")
         where = "a list" if key in turn.state else "a list at the top level of the state"
-        raise StepError(f"state[{key!r}] must be {where}, and it is a {type(found).__name__}.")
+        raise StepError(f"state[{key!r}] must be {where}, not {type(found).__name__}.")
     return items
 
 
@@ -111,6 +111,6 @@ def time_out(step: WaitStep, awaited: str) -> Done:
     if step.on_timeout is None:
         raise WaitTimeout(
             f"The wait for {awaited} timed out after {step.timeout:g} seconds. "
-            "Retry the workflow to wait again, or give the step an on_timeout."
+            "To go on after that, give the step an on_timeout."
         )
     return Done(goto=step.on_timeout, details={"timed_out": True})

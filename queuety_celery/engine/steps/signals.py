@@ -39,10 +39,14 @@ class SignalKind(Kind[SignalWait]):
     def describe(self, step: SignalWait, snapshot: Snapshot, tx: Transaction) -> dict[str, Any]:
         if not (waiting := snapshot.workflow.waiting):
             return {}
-        matched = [signal.name for signal in matches(step, snapshot.workflow, waiting, tx)]
+        found = matches(step, snapshot.workflow, waiting, tx)
+        matched = [signal.name for signal in found]
         details = {
             "matched": matched,
-            "remaining": [name for name in step.signals if name not in matched],
+            # Once it is satisfied, one more would be left over for a later wait.
+            "remaining": []
+            if satisfied(step, found)
+            else [name for name in step.signals if name not in matched],
             "result_key": step.result_key,
             "quorum": step.quorum,
             "correlation_key": step.correlation_key,
@@ -107,9 +111,8 @@ def _output(step: SignalWait, taken: list[Signal]) -> dict[str, codec.Json]:
     if step.result_key is None:
         return by_name
     if step.stores == "approval" and name != APPROVED:
-        raise Rejected(
-            f"The approval was rejected, with {taken[0].data:.500}. Retry the workflow to ask again."
-        )
+        reason = f", with {taken[0].data:.500}" if data else ""
+        raise Rejected(f"The approval was rejected{reason}. To go on after that, use wait_for_decision.")
     shapes = {
         "data": data,
         "approval": data,
