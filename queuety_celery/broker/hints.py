@@ -1,6 +1,7 @@
 """Sending hints. It never raises and never takes long: the reconciler makes up for what is not sent."""
 
 import logging
+import math
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -22,7 +23,7 @@ RUN, MARKER, RECONCILE = "queuety.run", "queuety.marker", "queuety.reconcile"
 
 _SOCKET_SECONDS = 0.3
 _SKIP_SECONDS = 1.0
-_GROUP_SIZE = 40
+_SMALL_GROUP, _LARGE_GROUP, _GROUPS_WANTED = 40, 100, 8
 _TRANSPORT_OPTIONS = {
     "max_retries": 0,
     **dict.fromkeys(("socket_timeout", "socket_connect_timeout"), _SOCKET_SECONDS),  # Redis
@@ -60,7 +61,7 @@ class HintSender:
             elif hint.delay <= self._horizon:
                 self._alarms.get().set(hint)
         for queue, due in by_queue.items():
-            size = _GROUP_SIZE if self._groups and (due[0].together or len(due) >= BACKLOG) else 1
+            size = _group_size(due) if self._groups else 1
             for start in range(0, len(due), size):
                 group = due[start : start + size]
                 shown = ", ".join(f"workflow_id={hint.workflow_id}" for hint in group)
@@ -117,6 +118,15 @@ class HintSender:
             # Its read_timeout and write_timeout are the kernel's, which gevent's sockets never meet.
             connection.ensure_connection(max_retries=0).connection.sock.settimeout(_SOCKET_SECONDS)
         return self._app.amqp.Producer(connection, auto_declare=False)
+
+
+def _group_size(due: list[Hint]) -> int:
+    """Large groups cost less, and many reach more workers."""
+    if due[0].together:
+        return _LARGE_GROUP
+    if len(due) < BACKLOG:
+        return 1
+    return min(max(math.ceil(len(due) / _GROUPS_WANTED), _SMALL_GROUP), _LARGE_GROUP)
 
 
 def _discard(producer: Any) -> None:

@@ -33,7 +33,7 @@ class BatchedTransaction(Transaction):
         for statement in statements:
             sql, expected = statement.sql, statement.expected
             more = sql.more_values if sql is previous and size + statement.size < _MAX_BATCH else None
-            text = self._cursor.mogrify(*self.dialect.bind(more or sql, statement.parameters))
+            text = self.dialect.inline(more or sql, statement.parameters)
             if expected is not None and sql.reads:
                 failures.append(f"{'NOT ' if expected else ''}EXISTS ({text})")
                 previous = None

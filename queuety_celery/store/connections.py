@@ -6,11 +6,12 @@ import os
 import shutil
 import tempfile
 import weakref
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from pymysql.constants import CLIENT
-from sqlalchemy import URL, Engine, create_engine, event, exc, make_url
+from sqlalchemy import URL, Engine, PoolProxiedConnection, create_engine, event, exc, make_url
 
 from ..errors import ConfigurationError
 from ..settings import Settings
@@ -53,10 +54,36 @@ def _scratch_file() -> str:
     return os.path.join(folder, "flows.db")
 
 
+class Lender:
+    """Keeps the last connection at hand: a trip through the pool is a twelfth of a step's Python."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._at_hand: list[PoolProxiedConnection] = []
+
+    def take(self) -> PoolProxiedConnection:
+        try:
+            return self._at_hand.pop()
+        except IndexError:
+            return self._engine.raw_connection()
+
+    def give_back(self, pooled: PoolProxiedConnection) -> None:
+        if pooled.is_valid and not self._at_hand:
+            self._at_hand.append(pooled)
+        else:
+            pooled.close()
+
+    def dispose(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self._at_hand.pop().close()
+        self._engine.dispose()
+
+
 @dataclass(eq=False)
 class Pools:
-    transactions: Engine
-    leases: Engine  # Apart, so that a busy process can still renew its leases.
+    transactions: Lender
+    leases: Lender  # Apart, so that a busy process can still renew its leases.
     handlers: Engine  # Runs users' SQL and our DDL: one statement at a time, and no time limit.
 
     def close(self) -> None:
@@ -66,12 +93,12 @@ class Pools:
 
 def open_pools(url: URL, settings: Settings) -> Pools:
     if url.get_backend_name() == "sqlite":
-        _sqlite_pools.add(pools := Pools(_sqlite(url), _sqlite(url), _sqlite(url)))
+        _sqlite_pools.add(pools := Pools(Lender(_sqlite(url)), Lender(_sqlite(url)), _sqlite(url)))
         return pools
     try:
         return Pools(
-            _batching(url, settings, size=10),
-            _batching(url, settings, size=1),
+            Lender(_batching(url, settings, size=10)),
+            Lender(_batching(url, settings, size=1)),
             _mysql(url, {}, pool_size=2, max_overflow=-1, pool_pre_ping=True),
         )
     except ImportError as error:

@@ -99,7 +99,7 @@ class Database:
 
     def _prepare(self, tables: Callable[[Connection, str], None] = schema.ensure) -> None:
         # This pool has time-outs, so a server that accepts and never answers cannot hang us.
-        self.pools.get().transactions.raw_connection().close()
+        self.pools.get().transactions.take().close()
         with _schema_lock.get(), self.pools.get().handlers.connect() as connection:
             max_packet = schema.check_server(connection)
             self.dialect.mariadb = getattr(connection.dialect, "is_mariadb", False)
@@ -110,8 +110,8 @@ class Database:
     def _borrow(self, pool: str, work: Callable[[Transaction], T], *, writes: bool) -> T:
         if not self._max_packet:
             self._prepare()
-        engine = getattr(self.pools.get(), pool)
-        pooled = engine.raw_connection()
+        lender = getattr(self.pools.get(), pool)
+        pooled = lender.take()
         connection = pooled.dbapi_connection
         try:
             kind = Transaction if self.dialect.sqlite else BatchedTransaction if writes else BatchedReads
@@ -128,10 +128,10 @@ class Database:
             if not ((orderly or self.dialect.sqlite) and _rolled_back(connection)):
                 pooled.invalidate()
             if fault is Fault.AWAY:  # Its idle siblings are likely dead too.
-                engine.dispose()
+                lender.dispose()
             raise
         finally:
-            pooled.close()
+            lender.give_back(pooled)
 
     def persist(self, attempt: Callable[[], T], patience: float) -> T:
         first_fault, pause = None, 0.0

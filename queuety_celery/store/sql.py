@@ -61,6 +61,26 @@ class Dialect:
         parameters["clock"] = self.offset + (time.time_ns() // 1000 if self.sqlite else 0)
         return text, parameters
 
+    def inline(self, sql: Sql, parameters: dict[str, Any]) -> str:
+        """The statement with its values in it, for a MySQL session of our own."""
+        text, bound = self.bind(sql, parameters)
+        return text % {
+            name: value if type(value) is int else _literal(value) for name, value in bound.items()
+        }
+
+
+def _literal(value: str | bytes | bool | None) -> str:
+    """PyMySQL's own escaping goes character by character, and was a tenth of a step's Python.
+
+    A string is our JSON or one of our words, and so ASCII; users' names come as bytes. With both characters
+    doubled, no sql_mode lets it end early.
+    """
+    if isinstance(value, str):
+        return "'" + value.replace("\\", "\\\\").replace("'", "''") + "'"
+    if isinstance(value, bytes):
+        return f"X'{value.hex()}'"
+    return "NULL" if value is None else f"{value:d}"
+
 
 def micros(seconds: float) -> int:
     return round(seconds * SECOND)

@@ -72,4 +72,4 @@ class Burst:
         """How many more workflows, each beginning with this handler, the worker would claim now."""
         if not self.appetite(ref, options) or options.attempts == 1:  # As for a batch.
             return 0
-        return min(self.room, int(_AHEAD_SECONDS / self._seconds_each))
+        return min(self.room, int(_AHEAD_SECONDS / self._seconds_each), _MAX_BATCH)

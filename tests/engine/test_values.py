@@ -21,6 +21,7 @@ STORABLE = {
     "floats": [0.1 + 0.2, 1e-320, 1.7976931348623157e308, -0.0, 1.0],
     "booleans": [True, False, 1, 0, None],
     "awkward text": "nul \0 emoji 🎉 quote ' \" backslash \\ percent %s \u2028",
+    "SQL's own marks": ["\\", "\\'", "''", "'); DROP TABLE queuety_jobs; --", "%(id)s :id {jobs} [ids]"],
     "aware datetime": dt.datetime(2030, 1, 2, 3, 4, 5, 678901, dt.timezone(dt.timedelta(hours=5.5))),
     "naive datetime": dt.datetime(2030, 1, 2, 3, 4, 5),
     "date and time": [dt.date(2030, 1, 2), dt.time(3, 4, 5, 6)],
