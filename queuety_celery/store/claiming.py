@@ -33,7 +33,7 @@ _CLAIMED = f"""
 """
 _CLAIMED_CALL, _CLAIMED_ITEM = Sql(_CLAIMED % "w.state"), Sql(_CLAIMED % "NULL")
 _ALIKE = f"workflow_id IN [ids] AND slot = {CALL}"
-_LOCK_ALIKE = Sql(f"SELECT workflow_id FROM {{jobs}} {{by_key}} WHERE {_ALIKE} {{skip_locked}}")
+_UNLOCKED = Sql(f"SELECT workflow_id FROM {{jobs}} {{by_key}} WHERE {_ALIKE} {{skip_locked}}")
 # Each job gets a token of its own, which can be told from the one given.
 _CLAIM_ALIKE = Sql(f"""
     UPDATE {{jobs}} {{by_key}}
@@ -64,16 +64,21 @@ def claim(tx: Transaction, hint: Hint, token: int, lease: float) -> Statement:
     return tx.run(_CLAIMED_CALL if hint.slot == CALL else _CLAIMED_ITEM, **job)
 
 
+def lock_unlocked(tx: Transaction, ids: list[int]) -> list[int]:
+    """Those of these workflows whose job nobody has locked. Waiting for one would hold up all the others."""
+    return [row[0] for row in tx.rows(_UNLOCKED, ids=ids)]
+
+
 def claim_alike(
     tx: Transaction, like: Job, definition: str, ids: list[int], token: int, lease: float
 ) -> Statement:
     """`claim` for those of these workflows whose first attempt at that step of that definition is due.
 
-    It waits for no locked job, which would hold up all the others. A large state is left unread.
+    Safe to repeat with the same token. A large state is left unread.
     """
     tx.run(
         _CLAIM_ALIKE,
-        ids=[row[0] for row in tx.rows(_LOCK_ALIKE, ids=ids)],
+        ids=ids,
         definition=f'"definition":"{definition}"',
         visit=like.visit,
         position=like.position,

@@ -2,8 +2,8 @@
 
 A job is `timed` until a hint is on its way, then `hinted`, then `leased`; or `parked` by a pause, or
 `held` by a limit.
-Jobs are changed by primary key. A scan could wait for a neighbouring row that a
-caller's open transaction has inserted.
+Jobs are changed by primary key. A scan could wait for a neighbouring row that a caller's open transaction
+has inserted.
 """
 
 import secrets

@@ -9,7 +9,7 @@ from ..engine.turn import Snapshot
 from ..store import claiming, lanes
 from ..store.database import FOR_EVER
 from ..store.jobs import Job
-from ..store.transaction import Hint
+from ..store.transaction import Hint, Statement, Transaction
 
 _MAX_PASSES_FOR_PRIORITY = 3  # After giving way this often a job runs, so low priority cannot starve.
 _PRIORITY_PROBE_SECONDS = 0.05
@@ -39,10 +39,14 @@ class Claims:
     def alike(self, like: Claim, workflow_ids: list[int]) -> list[Claim]:
         """The jobs of these workflows that are for the same step, and have not been tried yet."""
         job, definition, token = like.job, like.snapshot.workflow.definition, claiming.new_token()
-        rows = self._database.transact(
-            lambda tx: claiming.claim_alike(tx, job, definition, workflow_ids, token, self._lease_seconds),
-            patience=FOR_EVER,
-        ).rows
+        locked: list[int] = []
+
+        def claim(tx: Transaction) -> Statement:
+            # Chosen once: a repeat must wait for these rows, which a COMMIT that got no reply may still hold.
+            locked[:] = locked or claiming.lock_unlocked(tx, workflow_ids)
+            return claiming.claim_alike(tx, job, definition, locked, token, self._lease_seconds)
+
+        rows = self._database.transact(claim, patience=FOR_EVER).rows
         return [self._with_definition(claiming.claimed_alike(job, token, row)) for row in rows]
 
     def more_urgent_than(self, job: Job) -> Claim | None:

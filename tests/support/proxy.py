@@ -14,11 +14,13 @@ class DatabaseProxy:
     """Forwards everything unchanged until told otherwise.
 
     `commit_delay` holds every COMMIT back for that many seconds. `lose_next_commit()` cuts the connection
-    in place of the next COMMIT, and `lose_next_commit_reply()` cuts it just after.
+    in place of the next COMMIT, and `lose_next_commit_reply()` cuts it just after. That COMMIT reaches
+    the server `landing_delay` seconds after the cut, so that the client is back before it lands.
     """
 
     def __init__(self, server_port):
         self.commit_delay = 0
+        self.landing_delay = 0
         self.commits = 0
         self.faults_fired = 0
         self._faults = []
@@ -69,6 +71,8 @@ class DatabaseProxy:
             fault = self._meet_commit(request) if request.upper().endswith(COMMITS) else None
             if fault:
                 _hang_up(client)
+            if fault == "reply":
+                time.sleep(self.landing_delay)
             if fault != "commit":
                 server.sendall(request)
 

@@ -185,8 +185,10 @@ def test_a_large_state_among_small_ones_arrives_whole(cluster):
     assert {each for entry in ledger.entries() for each in entry.ahead} & set(ids[4::5])
 
 
-def test_a_claim_whose_reply_is_lost_is_found_again(cluster):
+@pytest.mark.parametrize("landing_delay", [0, 0.1])
+def test_a_claim_whose_reply_is_lost_is_found_again(cluster, landing_delay):
     proxy = cluster.start_proxy()
+    proxy.landing_delay = landing_delay
     ids = cluster.queuety.workflow("order").then(charge).dispatch_many([{}] * COUNT)
     proxy.lose_next_commit_reply(containing=b"- workflow_id")
     cluster.start_worker(pool="solo")

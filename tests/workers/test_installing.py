@@ -53,9 +53,10 @@ def test_an_installed_package_runs_a_workflow(cluster, tmp_path, source):
     subprocess.run([*pip, "install", "--quiet", "--no-compile", source(tmp_path)], check=True)
     (tmp_path / "steps.py").write_text(STEPS)
     (tmp_path / "main.py").write_text(MAIN)
+    database_url = cluster.settings["database_url"].replace("+mysqldb", "")  # Only PyMySQL comes with it.
     (tmp_path / "celeryconfig.py").write_text(
         f"broker_url = {cluster.config['broker_url']!r}\n"
-        f"queuety_database_url = {cluster.settings['database_url']!r}\n"
+        f"queuety_database_url = {database_url!r}\n"
         "imports = ['steps']\n"
     )
 
