@@ -146,20 +146,20 @@ class Queuety:
         """Wait for the final state. Raises `WorkflowFailed`, `WorkflowCancelled` or `TimeoutError`."""
         return self._awaiter(workflow_id, timeout).wait()
 
-    def retry_workflow(self, workflow_id: WorkflowId) -> None:
+    def retry_workflow(self, workflow_id: WorkflowId) -> bool:
         """Go on from the failed step, with fresh attempts."""
-        control.steer(self._engine, _id(workflow_id), control.RETRY)
+        return control.steer(self._engine, _id(workflow_id), control.RETRY)
 
-    def pause_workflow(self, workflow_id: WorkflowId) -> None:
+    def pause_workflow(self, workflow_id: WorkflowId) -> bool:
         """A running step may finish; nothing new starts."""
-        control.steer(self._engine, _id(workflow_id), control.PAUSE)
+        return control.steer(self._engine, _id(workflow_id), control.PAUSE)
 
-    def resume_workflow(self, workflow_id: WorkflowId) -> None:
-        control.steer(self._engine, _id(workflow_id), control.RESUME)
+    def resume_workflow(self, workflow_id: WorkflowId) -> bool:
+        return control.steer(self._engine, _id(workflow_id), control.RESUME)
 
-    def cancel_workflow(self, workflow_id: WorkflowId, *, cascade: bool = False) -> None:
+    def cancel_workflow(self, workflow_id: WorkflowId, *, cascade: bool = False) -> bool:
         """Nothing new starts but the cleanup. `cascade` also cancels the workflows that it started."""
-        control.steer(self._engine, _id(workflow_id), control.CANCEL, cascade=cascade)
+        return control.steer(self._engine, _id(workflow_id), control.CANCEL, cascade=cascade)
 
     def signal(
         self,

@@ -1,7 +1,7 @@
 """From what a user passes as a handler to a reference by name."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from celery import Task
@@ -44,7 +44,7 @@ def reference(
         )
     if isinstance(handler, Signature):
         bound, own = _bound(handler), _options_of(handler) | own
-        _check_parameters(handler, name, handler.kwargs, "in its signature")
+        _check_keywords(handler)
     if renamed and not shared:
         _check_renamed(handler, name, renamed)
     return HandlerRef(name=name, options=parse_options(own), kwargs_from=tuple(renamed.items()), bound=bound)
@@ -121,13 +121,23 @@ def _renamed(kwargs_from: object) -> dict[str, str]:
 def _check_renamed(handler: object, name: str, renamed: Mapping[str, str]) -> None:
     if registry.find(name):
         raise DefinitionError(f"kwargs_from is for Celery tasks. {name} is a step, and gets the whole state.")
-    _check_parameters(handler, name, renamed, "kwargs_from")
-
-
-def _check_parameters(handler: object, name: str, wanted: Iterable[str], where: str) -> None:
     task = handler._type if isinstance(handler, Signature) else handler
-    parameters = tasks_values.parameters(task) if isinstance(task, Task) else None
-    if parameters is None or any(each.kind is each.VAR_KEYWORD for each in parameters):
+    if isinstance(task, Task):
+        _check_parameters(name, tasks_values.parameters(task), renamed, "kwargs_from")
+
+
+def _check_keywords(signature: Signature) -> None:
+    """Against the header that Celery checks a call with, which has a decorator's own parameters."""
+    task = signature._type
+    if isinstance(task, Task) and task.typing and (header := getattr(task, "__header__", None)):
+        parameters = inspect.signature(header).parameters.values()
+        _check_parameters(task.name, parameters, signature.kwargs, "in its signature")
+
+
+def _check_parameters(
+    name: str, parameters: Collection[inspect.Parameter], wanted: Iterable[str], where: str
+) -> None:
+    if any(each.kind is each.VAR_KEYWORD for each in parameters):
         return
     known = [each.name for each in parameters]
     if unknown := [each for each in wanted if each not in known]:

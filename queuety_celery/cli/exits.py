@@ -31,7 +31,6 @@ _CODES: dict[type[Exception], Exit] = {
     errors.InvalidTransition: Exit.NOT_ALLOWED,
     errors.IdempotencyConflict: Exit.NOT_ALLOWED,
     errors.ConfigurationError: Exit.UNAVAILABLE,
-    errors.OutdatedSchema: Exit.UNAVAILABLE,
     errors.DatabaseUnavailable: Exit.UNAVAILABLE,
 }
 
@@ -42,7 +41,7 @@ def explain(error: Exception) -> str:
 
 def report(error: Exception) -> Exit:
     complain(explain(error))
-    return _CODES.get(type(error), Exit.PROBLEM)
+    return next((code for kind, code in _CODES.items() if isinstance(error, kind)), Exit.PROBLEM)
 
 
 class Commands(click.Group):

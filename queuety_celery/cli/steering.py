@@ -199,7 +199,7 @@ def _tell(queuety: Queuety, workflow_id: WorkflowId, done: str) -> None:
     say(f"{done} workflow {workflow_id}. Now: {place(queuety.workflow_status(workflow_id))}.")
 
 
-def _try(act: Callable[[WorkflowId], None], workflow_id: WorkflowId) -> Exit:
+def _try(act: Callable[[WorkflowId], object], workflow_id: WorkflowId) -> Exit:
     """One workflow's refusal does not stop the others."""
     try:
         act(workflow_id)
@@ -208,14 +208,12 @@ def _try(act: Callable[[WorkflowId], None], workflow_id: WorkflowId) -> Exit:
     return Exit.OK
 
 
-def _each(queuety: Queuety, ids: Sequence[str], act: Callable[[WorkflowId], None], command: Command) -> Exit:
+def _each(queuety: Queuety, ids: Sequence[str], act: Callable[[WorkflowId], bool], command: Command) -> Exit:
     def act_and_tell(workflow_id: WorkflowId) -> None:
-        before = queuety.workflow_status(workflow_id)
-        act(workflow_id)
-        if command.applies_to(before.status, before.cleanup):
+        if act(workflow_id):
             _tell(queuety, workflow_id, command.verb.capitalize())
         else:
-            say(f"Workflow {workflow_id} is {before.status} already.")
+            say(f"Workflow {workflow_id} is {command.leads_to} already.")
 
     return max([_try(act_and_tell, workflow_id) for workflow_id in ids], default=Exit.OK)
 
@@ -224,7 +222,7 @@ def _in_bulk(
     queuety: Queuety,
     statuses: Sequence[str],
     name: str | None,
-    act: Callable[[WorkflowId], None],
+    act: Callable[[WorkflowId], object],
     verbs: tuple[str, str],
     yes: bool,
 ) -> Exit:

@@ -78,18 +78,21 @@ CANCEL = Command(
 )
 
 
-def steer(engine: Engine, workflow_id: int, command: Command, *, cascade: bool = False) -> None:
-    def change(turn: Turn) -> None:
+def steer(engine: Engine, workflow_id: int, command: Command, *, cascade: bool = False) -> bool:
+    """Returns False if the workflow was already where the command leads."""
+
+    def change(turn: Turn) -> bool:
         workflow = turn.workflow
-        if command.applies_to(workflow.status, workflow.cleanup):
+        if applies := command.applies_to(workflow.status, workflow.cleanup):
             command.carry_out(turn)
         elif workflow.status is not command.leads_to:
             raise _refusal(workflow, command)
         if cascade:
             _cancel_children(turn)
         turn.close()
+        return applies
 
-    engine.database.transact(lambda tx: change(Turn.lock(engine, tx, workflow_id)))
+    return engine.database.transact(lambda tx: change(Turn.lock(engine, tx, workflow_id)))
 
 
 def obey(turn: Turn, role: Role) -> None:

@@ -176,9 +176,9 @@ class ActionView(TabHandler):
         await self.gateway.call(self._call_for(action), workflow_id)
         self.redirect(self.reverse_url("workflow", workflow_id), status=303)
 
-    def _call_for(self, action: str) -> Callable[[str], None]:
+    def _call_for(self, action: str) -> Callable[[str], object]:
         queuety, data, step = self.queuety, self._data(), self.field("step")
-        calls: dict[str, Callable[[str], None]] = {
+        calls: dict[str, Callable[[str], object]] = {
             "pause": queuety.pause_workflow,
             "resume": queuety.resume_workflow,
             "retry": queuety.retry_workflow,

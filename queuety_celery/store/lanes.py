@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from . import sessions, workflows
-from .jobs import CALL
+from .jobs import CALL, JOB
 from .sql import SECOND, Sql, micros
 from .transaction import Hint, Row, Transaction
 
@@ -27,7 +27,6 @@ class Expired(NamedTuple):
 
 _HINT = "workflow_id, slot, visit, queue, label, due_at"
 _LANE = "phase = :phase AND queue = :queue AND priority = :priority AND due_at <= :due_by"
-_JOB = "workflow_id = :workflow_id AND slot = :slot"
 
 _LANES = Sql("SELECT phase, queue, priority, MIN(due_at) FROM {jobs} GROUP BY phase, queue, priority")
 _DUE = Sql(f"SELECT {_HINT} FROM {{jobs}} WHERE {_LANE} ORDER BY due_at LIMIT :limit")
@@ -46,18 +45,18 @@ _EXPIRED = Sql(f"""
     SELECT {_HINT}, token FROM {{jobs}}
     WHERE phase = 'leased' AND lease_until < {{now}} LIMIT :limit
 """)
-_READ = Sql("SELECT phase, token, lease_until < {now} FROM {jobs} WHERE " + _JOB)
+_READ = Sql("SELECT phase, token, lease_until < {now} FROM {jobs} WHERE " + JOB)
 _LOCK = Sql(_READ.text + " {skip_locked}")
 _LOCK_WAITING = Sql(f"""
     SELECT queue, label FROM {{jobs}}
-    WHERE {_JOB} AND visit = :visit AND phase IN ('timed', 'hinted') AND due_at <= {{now}} + :delay
+    WHERE {JOB} AND visit = :visit AND phase IN ('timed', 'hinted') AND due_at <= {{now}} + :delay
     {{skip_locked}}
 """)
 _MARK_HINTED = Sql(f"""
     UPDATE {{jobs}}
     SET phase = 'hinted', resends = resends + :resent,
         hinted_at = CASE WHEN due_at > {{now}} THEN due_at ELSE {{now}} END
-    WHERE {_JOB}
+    WHERE {JOB}
 """)
 
 

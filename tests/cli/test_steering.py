@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from kombu.utils.json import register_type
 
 from tests.cli.conftest import Terminal
 from tests.cli.flows import charge, checkout, fetch
@@ -38,6 +39,14 @@ def test_pause_resume_and_cancel(cli, queuety):
 def test_a_call_that_changes_nothing_says_so(cli, queuety):
     number = checkout(queuety).dispatch()
     assert cli("retry", number).stdout.strip() == f"Workflow {number} is running already."
+
+
+def test_a_workflow_is_cancelled_even_if_the_command_cannot_read_its_state(cli, queuety):
+    register_type(complex, "tests.complex", str, complex)  # In this process alone.
+    number = checkout(queuety).dispatch({"impedance": 1j})
+
+    assert "tests.complex" in cli("cancel", number, code=2).stderr
+    assert queuety.workflow_status(number).status == "cancelled"
 
 
 def test_an_approved_workflow_is_not_said_to_wait_for_a_rejection(cli, queuety, run):

@@ -1,5 +1,6 @@
 """An app's own Celery tasks as steps."""
 
+import functools
 import json
 import time
 import uuid
@@ -444,3 +445,16 @@ def test_a_misspelt_keyword_in_a_signature_is_refused_at_once(task, flow):
 
     with pytest.raises(DefinitionError, match=r"no parameter 'skuu'.*only: 'sku'"):
         flow.then(price.s(skuu="a"))
+
+
+@pytest.mark.parametrize("bind", [False, True])
+def test_a_signature_may_pass_a_keyword_that_only_a_decorator_takes(task, flow, run, bind):
+    def price(*_):
+        return {"price": 1}
+
+    @functools.wraps(price)
+    def locked(*args, lock_seconds=5):
+        return price(*args) | {"lock_seconds": lock_seconds}
+
+    status = run(flow.then(task(locked, bind=bind).s(lock_seconds=3)))
+    assert status.state == {"price": 1, "lock_seconds": 3}

@@ -41,12 +41,11 @@ class SignalKind(Kind[SignalWait]):
             return {}
         found = matches(step, snapshot.workflow, waiting, tx)
         matched = [signal.name for signal in found]
+        # Once it is satisfied, one more would be left over for a later wait.
+        wanted = () if satisfied(step, found) else step.signals
         details = {
             "matched": matched,
-            # Once it is satisfied, one more would be left over for a later wait.
-            "remaining": []
-            if satisfied(step, found)
-            else [name for name in step.signals if name not in matched],
+            "remaining": [name for name in wanted if name not in matched],
             "result_key": step.result_key,
             "quorum": step.quorum,
             "correlation_key": step.correlation_key,
