@@ -10,10 +10,6 @@ from .definition.model import END
 from .definition.options import ForEachMode, Priority, WaitMode
 from .definition.registry import step
 from .definition.streaming import StreamingStep
-from .engine.health import Health
-from .engine.outline import Outline, StepOutline
-from .engine.status import WorkflowState, WorkflowSummary
-from .engine.timeline import TimelineEntry
 from .errors import (
     ConfigurationError,
     DatabaseUnavailable,
@@ -31,9 +27,13 @@ from .errors import (
     WorkflowNotFound,
 )
 from .flower.shim import watch_for_flower
-from .store.chunks import Chunk
-from .store.workflows import WorkflowStatus
-from .worker.context import StepContext, current_step
+from .queries.health import Health
+from .queries.outline import Outline, StepOutline
+from .queries.status import WorkflowState, WorkflowSummary
+from .queries.timeline import TimelineEntry
+from .store.tables.chunks import Chunk
+from .store.tables.workflows import WorkflowStatus
+from .worker.handlers.context import StepContext, current_step
 
 if TYPE_CHECKING:
     from celery import Celery

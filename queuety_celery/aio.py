@@ -8,10 +8,10 @@ from functools import partial
 from typing import Any
 
 from .definition.checks import Duration
-from .engine.results import Awaiter
-from .engine.streams import Reader
-from .engine.threads import in_thread
-from .store.chunks import Chunk
+from .queries.results import Awaiter
+from .queries.streams import Reader
+from .store.tables.chunks import Chunk
+from .threads import in_thread
 
 
 class AsyncCalls:

@@ -14,26 +14,28 @@ from .broker.entry_tasks import add_entry_tasks
 from .broker.runtime import Runtime
 from .builder import WorkflowBuilder
 from .builder.canvas import compile_canvas
+from .commands import fork, signal
+from .commands.purge import Purge
+from .commands.signal import Message
 from .definition import checks
 from .definition.checks import Duration
 from .definition.model import APPROVED, INPUT, REJECTED, Definition
-from .engine import control, forking, outline, signalling, streams, timeline
+from .engine import control
 from .engine.core import Engine
-from .engine.health import Health, health
-from .engine.outline import Outline
-from .engine.purge import Purge
-from .engine.results import Awaiter
-from .engine.signalling import Message
-from .engine.status import WorkflowState, WorkflowSummary, summaries
-from .engine.status import status as read_status
-from .engine.streams import Reader
-from .engine.timeline import TimelineEntry
-from .engine.turn import not_found
+from .engine.transition import not_found
 from .errors import ConfigurationError, DefinitionError, InvalidArgument
+from .queries import outline, streams, timeline
+from .queries.health import Health, health
+from .queries.outline import Outline
+from .queries.results import Awaiter
+from .queries.status import WorkflowState, WorkflowSummary, summaries
+from .queries.status import status as read_status
+from .queries.streams import Reader
+from .queries.timeline import TimelineEntry
 from .settings import Settings, check_names, read_settings
-from .store import listing
-from .store.chunks import Chunk
-from .store.workflows import WorkflowStatus
+from .store.tables import listing
+from .store.tables.chunks import Chunk
+from .store.tables.workflows import WorkflowStatus
 
 T = TypeVar("T")
 WorkflowId = int | str
@@ -172,7 +174,7 @@ class Queuety:
     ) -> None:
         """Send a signal. It is kept until a wait consumes it."""
         message = Message.of(self._engine, _id(workflow_id), name, data, idempotency_key)
-        signalling.signal(self._engine, message, connection)
+        signal.signal(self._engine, message, connection)
 
     def approve_workflow(
         self,
@@ -239,7 +241,7 @@ class Queuety:
         self, workflow_id: WorkflowId, at_step: str | int, *, state: dict[str, Any] | None = None
     ) -> int:
         """Start a new workflow after `at_step`, from the state that it left, with `state` merged in."""
-        return forking.fork(self._engine, _id(workflow_id), at_step, state)
+        return fork.fork(self._engine, _id(workflow_id), at_step, state)
 
     def export_workflow(self, workflow_id: WorkflowId) -> dict[str, Any]:
         """The definition, state and history, ready for `json.dumps`."""
@@ -302,7 +304,7 @@ class Queuety:
     def _answer(
         self, name: str, workflow_id: WorkflowId, data: Any, step: str | None, key: str | None
     ) -> None:
-        signalling.answer(self._engine, Message.of(self._engine, _id(workflow_id), name, data, key), step)
+        signal.answer(self._engine, Message.of(self._engine, _id(workflow_id), name, data, key), step)
 
     def _read_settings(self) -> Settings:
         return read_settings(self._keywords, {} if self.app is None else self.app.conf)

@@ -12,10 +12,10 @@ from .broker.runtime import Runtime
 from .client import Queuety
 from .definition import checks
 from .definition.checks import Duration
-from .engine.status import status
 from .errors import InvalidArgument, ResultTimeout
-from .store import lanes
-from .store.sql import micros
+from .queries.status import status
+from .store.db.sql import micros
+from .store.tables import due_jobs
 
 
 class _TestRuntime(Runtime):
@@ -78,7 +78,7 @@ class Sandbox:
 
     def _until_next_timer(self) -> int:
         for runtime in self._runtimes.values():
-            now, found = runtime.engine.database.read(lambda tx: (tx.now, lanes.lanes(tx)))
+            now, found = runtime.engine.database.read(lambda tx: (tx.now, due_jobs.lanes(tx)))
             return min(
                 (max(lane.first_due - now, 1) for lane in found if lane.phase == "timed"), default=2**62
             )

@@ -11,7 +11,7 @@ from celery import Celery, bootsteps, schedules
 
 from ..errors import QueuetyError
 from ..settings import Settings
-from ..store.transaction import Hint
+from ..store.db.transaction import Hint
 from .hints import MARKER, RECONCILE, RUN
 from .reconnecting import ForgetDeadChannel
 from .runtime import Runtime

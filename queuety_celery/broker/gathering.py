@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-from ..store.transaction import Hint
+from ..store.db.transaction import Hint
 
 BACKLOG = 16  # So many jobs, from one commit or one rush, are a backlog from the start.
 _RUSH_GAP_SECONDS = 0.004

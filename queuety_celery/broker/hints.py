@@ -12,9 +12,9 @@ from celery import Celery
 
 from ..processes import PerProcess
 from ..settings import Settings
-from ..store.transaction import Hint
-from ..worker.reconciler import HORIZON_PERIODS
-from .alarms import Alarms
+from ..store.db.transaction import Hint
+from ..worker.upkeep.reconciler import HORIZON_PERIODS
+from .delayed_hints import Alarms
 from .gathering import BACKLOG, Gatherer
 
 log = logging.getLogger("queuety_celery")

@@ -10,14 +10,14 @@ from ..definition.model import HandlerRef
 from ..definition.registry import Handler
 from ..engine.core import Engine
 from ..settings import Settings
-from ..store.database import Database
-from ..store.transaction import Hint
+from ..store.db.database import Database
+from ..store.db.transaction import Hint
 from ..worker import drain
-from ..worker.reconciler import Reconciler
 from ..worker.runner import Runner
-from . import tasks
+from ..worker.upkeep.reconciler import Reconciler
 from .hints import HintSender
 from .host import CeleryHost
+from .tasks import adapter
 
 
 class Runtime:
@@ -30,7 +30,7 @@ class Runtime:
         self.reconciler = Reconciler(self.engine, self._send_marker)
 
     def find_handler(self, ref: HandlerRef) -> Handler | None:
-        return registry.find(ref.name) or (tasks.find(self._app, ref) if self._app else None)
+        return registry.find(ref.name) or (adapter.find(self._app, ref) if self._app else None)
 
     def run_until_idle(self) -> int:
         outer, self._local.draining = self._draining, True

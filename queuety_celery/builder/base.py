@@ -11,15 +11,15 @@ from typing import Any, Self, Unpack
 import msgspec
 
 from .. import codec
+from ..commands import dispatch
 from ..definition import checks, model, registry
 from ..definition.checks import Duration
 from ..definition.model import END, Definition
 from ..definition.options import Priority, StepOptions, overlay, parse_options
-from ..engine import dispatch
 from ..engine.core import Engine
-from ..engine.outline import Outline, of_definition
-from ..engine.threads import in_thread
 from ..errors import DefinitionError, InvalidArgument
+from ..queries.outline import Outline, of_definition
+from ..threads import in_thread
 from .handlers import HandlerLike, reference
 from .steps import span
 

@@ -7,7 +7,7 @@ from typing import Any
 from celery import Task
 from celery.canvas import Signature
 
-from ..broker import tasks, tasks_values
+from ..broker.tasks import adapter, values
 from ..definition import checks, registry
 from ..definition.model import HandlerRef
 from ..definition.options import parse_options
@@ -38,7 +38,7 @@ def reference(
         _check_takes(registered, given)
     name, own, bound = _name_of(handler), dict(options or {}), None
     renamed = _renamed(own.pop("kwargs_from", None))
-    if name.startswith(tasks.RESERVED) and not registry.find(name):
+    if name.startswith(adapter.RESERVED) and not registry.find(name):
         raise DefinitionError(
             f"{name} is built in, and cannot be a step. For a chain, group or chord, use from_canvas()."
         )
@@ -91,7 +91,7 @@ def _bound(signature: Signature) -> str | None:
     if soft_limit := signature.options.get("soft_time_limit"):
         soft_limit = checks.seconds(soft_limit, "soft_time_limit")
     try:
-        return tasks_values.Bound(signature.args, signature.kwargs, signature.immutable, soft_limit).text()
+        return values.Bound(signature.args, signature.kwargs, signature.immutable, soft_limit).text()
     except UnstorableValue as error:
         raise DefinitionError(f"{signature.task}: {error}") from None
 
@@ -123,7 +123,7 @@ def _check_renamed(handler: object, name: str, renamed: Mapping[str, str]) -> No
         raise DefinitionError(f"kwargs_from is for Celery tasks. {name} is a step, and gets the whole state.")
     task = handler._type if isinstance(handler, Signature) else handler
     if isinstance(task, Task):
-        _check_parameters(name, tasks_values.parameters(task), renamed, "kwargs_from")
+        _check_parameters(name, values.parameters(task), renamed, "kwargs_from")
 
 
 def _check_keywords(signature: Signature) -> None:

@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from . import doctor, looking, steering, upkeep
+from . import doctor, queries, steering, upkeep
 from .application import Application
 from .exits import Commands
 
@@ -39,7 +39,7 @@ def queuety(context: click.Context, app: str | None) -> None:
     context.obj = Application(app)
 
 
-for module in (looking, steering, upkeep, doctor):
+for module in (queries, steering, upkeep, doctor):
     for command in vars(module).values():
         if isinstance(command, click.Command):
             queuety.add_command(command)

@@ -10,8 +10,8 @@ from celery import Celery
 
 from ..broker.hints import RUN
 from ..definition import checks
-from ..engine.health import Health
 from ..errors import OutdatedSchema, QueuetyError
+from ..queries.health import Health
 from ..settings import Settings
 from .application import Application
 from .exits import Exit, explain

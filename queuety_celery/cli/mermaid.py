@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from ..definition.model import END
-from ..engine.outline import Outline
+from ..queries.outline import Outline
 from .output import visible
 
 _FILLS = {

@@ -12,7 +12,7 @@ from .application import Application
 from .exits import Exit, report
 from .inputs import DATA_HELP, confirm, id_argument, key_option, read_json, yes_option
 from .output import counting, plural, say
-from .picture import place
+from .status_view import place
 
 _UNFINISHED = ("running", "paused", "waiting_for_signal", "waiting_for_workflows")
 

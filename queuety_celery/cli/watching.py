@@ -11,7 +11,7 @@ from ..errors import DatabaseUnavailable
 from .application import Application
 from .exits import Exit
 from .output import complain, line, out, print_json, say
-from .picture import Sighting, draw, place
+from .status_view import Sighting, draw, place
 
 _PERIOD = 0.5
 _OUTCOMES = {"completed": Exit.OK, "failed": Exit.FAILED, "cancelled": Exit.CANCELLED}

@@ -7,68 +7,68 @@ import msgspec
 from .. import codec
 from ..definition import checks
 from ..errors import Failure, GuardrailExceeded, StepError, UnstorableValue
-from ..store import history, jobs
-from ..store.jobs import TIMER
-from ..store.workflows import WorkflowStatus
+from ..store.tables import history, jobs
+from ..store.tables.jobs import TIMER
+from ..store.tables.workflows import WorkflowStatus
 from . import ending
 from .outcomes import Done, Event, Fail, Outcome, Returned, Wait
 from .steps import kind_of
-from .turn import Turn
+from .transition import Transition
 
 MAX_IDLE_STEPS = 10_000
-_STEPS_PER_TURN = 50
+_STEPS_PER_TRANSITION = 50
 
 
-def deliver(turn: Turn, event: Event) -> None:
+def deliver(transition: Transition, event: Event) -> None:
     """Tell the current step what has happened, and act on its answer."""
-    outcome = _ask(lambda: kind_of(turn.step).resume(turn.step, turn, event))
+    outcome = _ask(lambda: kind_of(transition.step).resume(transition.step, transition, event))
     if isinstance(outcome, Done):
-        failure = _complete_step(turn, outcome)
+        failure = _complete_step(transition, outcome)
         outcome = Fail(failure) if failure else outcome
     if isinstance(event, Returned) and event.job.index is None and isinstance(outcome, Fail):
-        turn.refused = outcome.failure
-    if turn.workflow.outcome:
-        ending.wind_down(turn)  # It was still running when the workflow ended.
+        transition.refused = outcome.failure
+    if transition.workflow.outcome:
+        ending.wind_down(transition)  # It was still running when the workflow ended.
     elif isinstance(outcome, Done):
-        enter(turn)
+        enter(transition)
     elif outcome:
-        _stay(turn, outcome)
+        _stay(transition, outcome)
 
 
-def enter(turn: Turn) -> None:
+def enter(transition: Transition) -> None:
     """Begin the step at the workflow's position, and go on through those that finish at once."""
-    workflow = turn.workflow
-    for _ in range(_STEPS_PER_TURN):
-        if error := _overdue(turn):
-            return fail(turn, _verdict(error))
-        if workflow.position == len(turn.definition.steps):
-            return ending.complete(turn)
+    workflow = transition.workflow
+    for _ in range(_STEPS_PER_TRANSITION):
+        if error := _overdue(transition):
+            return fail(transition, _verdict(error))
+        if workflow.position == len(transition.definition.steps):
+            return ending.complete(transition)
         if workflow.paused:
             break
-        outcome = _ask(lambda: _begin_step(turn))
+        outcome = _ask(lambda: _begin_step(transition))
         if not isinstance(outcome, Done):
-            return _stay(turn, outcome or Wait())
+            return _stay(transition, outcome or Wait())
         workflow.idle_steps += 1
-        if failure := _complete_step(turn, outcome):
-            return fail(turn, failure)
-    return turn.wake()
+        if failure := _complete_step(transition, outcome):
+            return fail(transition, failure)
+    return transition.wake()
 
 
-def fail(turn: Turn, failure: Failure) -> None:
-    step = turn.definition.step_name(turn.workflow.position)
-    turn.workflow.failures += 1
-    ending.end(turn, WorkflowStatus.FAILED, msgspec.structs.replace(failure, step=step))
+def fail(transition: Transition, failure: Failure) -> None:
+    step = transition.definition.step_name(transition.workflow.position)
+    transition.workflow.failures += 1
+    ending.end(transition, WorkflowStatus.FAILED, msgspec.structs.replace(failure, step=step))
 
 
-def check_deadline(turn: Turn) -> None:
-    if not turn.workflow.outcome and (error := _overdue(turn)):
-        fail(turn, _verdict(error))
+def check_deadline(transition: Transition) -> None:
+    if not transition.workflow.outcome and (error := _overdue(transition)):
+        fail(transition, _verdict(error))
 
 
-def _overdue(turn: Turn) -> GuardrailExceeded | None:
-    if turn.workflow.deadline is None or turn.tx.now < turn.workflow.deadline:
+def _overdue(transition: Transition) -> GuardrailExceeded | None:
+    if transition.workflow.deadline is None or transition.tx.now < transition.workflow.deadline:
         return None
-    allowed = turn.definition.budget.must_complete_within
+    allowed = transition.definition.budget.must_complete_within
     return GuardrailExceeded(f"The workflow ran past must_complete_within, which allows {allowed:g} seconds.")
 
 
@@ -83,8 +83,8 @@ def _verdict(error: Exception) -> Failure:
     return msgspec.structs.replace(Failure.of(error), traceback=None)
 
 
-def _begin_step(turn: Turn) -> Outcome:
-    workflow, budget = turn.workflow, turn.definition.budget
+def _begin_step(transition: Transition) -> Outcome:
+    workflow, budget = transition.workflow, transition.definition.budget
     if budget.max_transitions and workflow.visit >= budget.max_transitions:
         raise GuardrailExceeded(
             f"This step would be transition {workflow.visit + 1:,}, and max_transitions allows "
@@ -96,69 +96,69 @@ def _begin_step(turn: Turn) -> Outcome:
             "Give the loop a way out."
         )
     if not workflow.visit:
-        turn.fitted(turn.state)
-    outcome = kind_of(turn.step).enter(turn.step, turn)
+        transition.fitted(transition.state)
+    outcome = kind_of(transition.step).enter(transition.step, transition)
     workflow.entered = True
     return outcome
 
 
-def _stay(turn: Turn, outcome: Wait | Fail) -> None:
-    workflow = turn.workflow
+def _stay(transition: Transition, outcome: Wait | Fail) -> None:
+    workflow = transition.workflow
     if isinstance(outcome, Fail):
-        return fail(turn, outcome.failure)
+        return fail(transition, outcome.failure)
     workflow.idle_steps, workflow.waiting = 0, outcome.waiting
     if waiting := outcome.waiting:
-        turn.log(history.Event.WAITING, {"type": waiting.type, "until": waiting.until})
+        transition.log(history.Event.WAITING, {"type": waiting.type, "until": waiting.until})
         if waiting.until:
-            turn.wake(slot=TIMER, at=waiting.until)
+            transition.wake(slot=TIMER, at=waiting.until)
     return None
 
 
-def _complete_step(turn: Turn, done: Done) -> Failure | None:
+def _complete_step(transition: Transition, done: Done) -> Failure | None:
     """Merge the output, record it and move the position; or change nothing and say why."""
-    workflow, step = turn.workflow, turn.step
+    workflow, step = transition.workflow, transition.step
     text = codec.dumps(done.output) if done.output else None
     try:
-        target = _target(turn, done.goto)
-        dropped = _merge(turn, done.output, text) if text else None
+        target = _target(transition, done.goto)
+        dropped = _merge(transition, done.output, text) if text else None
     except StepError as error:
         return _verdict(error)
     details = (done.details or {}) | ({"goto": done.goto} if done.goto else {})
     if dropped:
         details["dropped"] = dropped
-    turn.log(history.Event.STEP_COMPLETED, details, text)
-    kind_of(step).leave(step, turn)
+    transition.log(history.Event.STEP_COMPLETED, details, text)
+    kind_of(step).leave(step, transition)
     if workflow.waiting and workflow.waiting.until:
-        jobs.delete(turn.tx, workflow.id, TIMER)
+        jobs.delete(transition.tx, workflow.id, TIMER)
     for end, (start, _) in list(workflow.loops.items()):
         if target == start and not start <= workflow.position <= end:  # The loop is entered anew.
             del workflow.loops[end]
     workflow.position, workflow.visit = target, workflow.visit + 1
     workflow.entered, workflow.waiting = False, None
-    turn.still_running = frozenset()
+    transition.still_running = frozenset()
     return None
 
 
-def _target(turn: Turn, goto: str | None) -> int:
+def _target(transition: Transition, goto: str | None) -> int:
     if goto is None:
-        return turn.workflow.position + 1
-    if goto not in turn.definition.positions:
-        known = checks.listing(step.name for step in turn.definition.steps)
+        return transition.workflow.position + 1
+    if goto not in transition.definition.positions:
+        known = checks.listing(step.name for step in transition.definition.steps)
         raise StepError(f"_next_step names {goto!r:.300}, which is not a step. Use END or one of {known}.")
-    return turn.definition.positions[goto]
+    return transition.definition.positions[goto]
 
 
-def _merge(turn: Turn, output: dict[str, codec.Json], text: str) -> list[str]:
+def _merge(transition: Transition, output: dict[str, codec.Json], text: str) -> list[str]:
     """Returns the keys that pruning dropped."""
-    workflow, dropped = turn.workflow, []
-    if keep := turn.definition.prune_state_after:
-        state, recent = turn.state | output, [*workflow.recent_keys, list(output)][-keep:]
+    workflow, dropped = transition.workflow, []
+    if keep := transition.definition.prune_state_after:
+        state, recent = transition.state | output, [*workflow.recent_keys, list(output)][-keep:]
         kept = set(workflow.payload_keys).union(*recent)
         dropped = [key for key in state if key not in kept]
-        turn.set_state({key: value for key, value in state.items() if key in kept})
+        transition.set_state({key: value for key, value in state.items() if key in kept})
         workflow.recent_keys = recent
     else:
-        turn.update_state(text)
+        transition.update_state(text)
     if workflow.written is not None:
         gone = set(dropped)
         workflow.written = [key for key in dict.fromkeys([*workflow.written, *output]) if key not in gone]

@@ -9,14 +9,14 @@ import msgspec
 from ..codec import Json
 from ..definition.model import Definition, HandlerRef
 from ..errors import Failure
-from ..store import claiming, history, jobs, lanes, workflows
-from ..store.jobs import Job, Reason, Role
-from ..store.transaction import Hint, Transaction
+from ..store.db.transaction import Hint, Transaction
+from ..store.tables import claiming, due_jobs, history, jobs, workflows
+from ..store.tables.jobs import Job, Reason, Role
 from . import advance, cleanup, control, ending
 from .core import Engine
 from .outcomes import Raised, Returned, Woken
 from .steps import kind_of
-from .turn import Snapshot, Turn, label_of
+from .transition import Snapshot, Transition, label_of
 
 
 def handler_of(definition: Definition, job: Job) -> HandlerRef:
@@ -55,50 +55,52 @@ def may_start(snapshot: Snapshot, job: Job, now: Callable[[], int]) -> bool:
     return not (workflow.paused or workflow.outcome or (workflow.deadline and workflow.deadline <= now()))
 
 
-def withhold(turn: Turn, job: Job) -> None:
+def withhold(transition: Transition, job: Job) -> None:
     """Give up a claim on a job that may not start."""
-    advance.check_deadline(turn)
-    hand_back(turn, job)
+    advance.check_deadline(transition)
+    hand_back(transition, job)
 
 
 def in_window(definition: Definition, job: Job) -> bool:
     return job.role is Role.ITEM and kind_of(definition.steps[job.position]).has_window
 
 
-def claimed(turn: Turn, job: Job, quick: bool) -> None:
-    jobs.fence(turn.tx, job)
-    turn.tx.flush()
-    kind_of(turn.step).claimed(turn.step, turn, job, quick)
+def claimed(transition: Transition, job: Job, quick: bool) -> None:
+    jobs.fence(transition.tx, job)
+    transition.tx.flush()
+    kind_of(transition.step).claimed(transition.step, transition, job, quick)
 
 
-def hand_back(turn: Turn, job: Job, *, delay: float = 0, reason: Reason | None = None) -> None:
+def hand_back(transition: Transition, job: Job, *, delay: float = 0, reason: Reason | None = None) -> None:
     """Give up a claim without spending its attempt."""
-    _release(turn, replace(job, attempts=job.attempts - 1), delay, reason)
+    _release(transition, replace(job, attempts=job.attempts - 1), delay, reason)
 
 
-def postpone(turn: Turn, job: Job, delay: float) -> None:
-    hand_back(turn, job, delay=delay, reason="retry")
-    _log(turn.tx, job, history.Event.POSTPONED, {"retry_in": delay})
+def postpone(transition: Transition, job: Job, delay: float) -> None:
+    hand_back(transition, job, delay=delay, reason="retry")
+    _log(transition.tx, job, history.Event.POSTPONED, {"retry_in": delay})
 
 
-def returned(turn: Turn, event: Returned) -> None:
-    _ended(turn, event)
+def returned(transition: Transition, event: Returned) -> None:
+    _ended(transition, event)
 
 
-def raised(turn: Turn, job: Job, failure: Failure, seconds: float, retry_in: float | None) -> None:
+def raised(
+    transition: Transition, job: Job, failure: Failure, seconds: float, retry_in: float | None
+) -> None:
     """Record a failed attempt. `retry_in` is None if it was the last."""
     failure = msgspec.structs.replace(failure, attempts=job.attempts)
     details = {"error": msgspec.to_builtins(failure), "seconds": round(seconds, 6), "retry_in": retry_in}
-    _log(turn.tx, job, history.Event.ATTEMPT_FAILED, details)
+    _log(transition.tx, job, history.Event.ATTEMPT_FAILED, details)
     if retry_in is None:
-        _ended(turn, Raised(job, failure))
+        _ended(transition, Raised(job, failure))
     else:
-        _release(turn, job, retry_in, "retry")
+        _release(transition, job, retry_in, "retry")
 
 
-def take_back(engine: Engine, tx: Transaction, lease: lanes.Expired) -> Job | None:
+def take_back(engine: Engine, tx: Transaction, lease: due_jobs.Expired) -> Job | None:
     """Free the job of a worker that has gone silent. Its attempt stays spent."""
-    if not (lanes.seize(tx, lease) and (found := claiming.leased(tx, lease.hint, lease.token))):
+    if not (due_jobs.seize(tx, lease) and (found := claiming.leased(tx, lease.hint, lease.token))):
         return None
     job, workflow = found.job, found.loaded.workflow
     if job.role is Role.STEP:
@@ -111,42 +113,48 @@ def take_back(engine: Engine, tx: Transaction, lease: lanes.Expired) -> Job | No
     return job
 
 
-def wake(turn: Turn, hint: Hint) -> Job | None:
+def wake(transition: Transition, hint: Hint) -> Job | None:
     """Run a job that has no handler, if it is still there and due."""
-    if not (job := claiming.due_wake(turn.tx, hint)):
+    if not (job := claiming.due_wake(transition.tx, hint)):
         return None
-    workflow = turn.workflow
-    if workflow.paused and job.role is Role.LOOK:
-        jobs.park(turn.tx, job)
+    workflow = transition.workflow
+    if workflow.paused and job.role is Role.WAKE:
+        jobs.park(transition.tx, job)
         return job
-    jobs.delete(turn.tx, job.workflow_id, job.slot)
+    jobs.delete(transition.tx, job.workflow_id, job.slot)
     if job.role is Role.DEADLINE:
-        advance.check_deadline(turn)
-    elif job.role is not Role.LOOK:
-        control.obey(turn, job.role)
-    elif workflow.entered and (not workflow.outcome or kind_of(turn.step).outlasts_its_workflow):
-        advance.deliver(turn, Woken(job))
+        advance.check_deadline(transition)
+    elif job.role is not Role.WAKE:
+        control.apply_command(transition, job.role)
+    elif workflow.entered and (not workflow.outcome or kind_of(transition.step).outlasts_its_workflow):
+        advance.deliver(transition, Woken(job))
     elif not workflow.outcome:
-        advance.enter(turn)
+        advance.enter(transition)
     return job
 
 
-def _ended(turn: Turn, event: Returned | Raised) -> None:
-    turn.finish(event.job, *(each.job for each in (event.earlier if isinstance(event, Returned) else ())))
+def _ended(transition: Transition, event: Returned | Raised) -> None:
+    transition.finish(
+        event.job, *(each.job for each in (event.earlier if isinstance(event, Returned) else ()))
+    )
     if event.job.role in cleanup.ROLES:
-        cleanup.record(turn, event)
-        ending.wind_down(turn)
+        cleanup.record(transition, event)
+        ending.wind_down(transition)
     else:
-        advance.deliver(turn, event)
+        advance.deliver(transition, event)
 
 
-def _release(turn: Turn, job: Job, delay: float, reason: Reason | None) -> None:
-    if turn.workflow.outcome and job.role not in cleanup.ROLES:
-        turn.finish(job)
-        ending.wind_down(turn)
+def _release(transition: Transition, job: Job, delay: float, reason: Reason | None) -> None:
+    if transition.workflow.outcome and job.role not in cleanup.ROLES:
+        transition.finish(job)
+        ending.wind_down(transition)
     else:
         jobs.release(
-            turn.tx, job, delay=delay, reason=reason, phase="parked" if turn.workflow.paused else None
+            transition.tx,
+            job,
+            delay=delay,
+            reason=reason,
+            phase="parked" if transition.workflow.paused else None,
         )
 
 

@@ -12,15 +12,15 @@ from .. import codec
 from ..codec import Json
 from ..definition.model import Definition, HandlerRef
 from ..errors import Failure, UnstorableValue
-from ..store import history, parts, workflows
-from ..store.jobs import Job, Role
-from ..store.parts import SHARED
-from ..store.transaction import Transaction
-from ..store.workflows import Workflow, WorkflowStatus
+from ..store.db.transaction import Transaction
+from ..store.tables import history, parts, workflows
+from ..store.tables.jobs import Job, Role
+from ..store.tables.parts import SHARED
+from ..store.tables.workflows import Workflow, WorkflowStatus
 from . import replay
 from .outcomes import Raised, Returned
 from .steps import kind_of
-from .turn import Snapshot, Turn
+from .transition import Snapshot, Transition
 
 ROLES = (Role.COMPENSATION, Role.ON_CANCEL, Role.ON_FAILURE)
 
@@ -35,42 +35,44 @@ def applies(workflow: Workflow, definition: Definition) -> bool:
     return bool(compensates(workflow, definition) or _hook(workflow, definition)[0] or workflow.hook_ran_for)
 
 
-def proceed(turn: Turn) -> None:
+def proceed(transition: Transition) -> None:
     """Nothing of the workflow is running: add the next job of the cleanup, if there is one."""
-    workflow = turn.workflow
-    if workflow.compensations_left is None and compensates(workflow, turn.definition):
+    workflow = transition.workflow
+    if workflow.compensations_left is None and compensates(workflow, transition.definition):
         try:
-            _plan(turn)
+            _plan(transition)
         except UnstorableValue as error:  # The part-done outcome of a for_each with a reducer has no cap.
             workflow.cleanup, workflow.cleanup_error = "failed", Failure.of(error)
             return
     if workflow.entered and (workflow.compensations_left or workflow.outcome is WorkflowStatus.CANCELLED):
         workflow.entered = False
         if not workflow.compensations_left:  # Otherwise the plan has taken the place of its rows.
-            kind_of(turn.step).leave(turn.step, turn)
-    hook, role = _hook(workflow, turn.definition)
+            kind_of(transition.step).leave(transition.step, transition)
+    hook, role = _hook(workflow, transition.definition)
     workflow.cleanup = "running"
     if workflow.compensations_left:
         slot = workflow.compensations_left - 1
-        visit, position, *_ = codec.loads(parts.inputs(turn.tx, workflow.id, [slot])[slot])
-        ref = turn.definition.steps[position].compensation
+        visit, position, *_ = codec.loads(parts.inputs(transition.tx, workflow.id, [slot])[slot])
+        ref = transition.definition.steps[position].compensation
         assert ref
-        turn.call(ref, Role.COMPENSATION, place=(visit, position))
+        transition.call(ref, Role.COMPENSATION, place=(visit, position))
     elif hook and workflow.hook_ran_for is not workflow.outcome:
-        turn.call(hook, role)
+        transition.call(hook, role)
     else:
-        workflow.cleanup = "done" if applies(workflow, turn.definition) else None
+        workflow.cleanup = "done" if applies(workflow, transition.definition) else None
 
 
-def record(turn: Turn, event: Returned | Raised) -> None:
+def record(transition: Transition, event: Returned | Raised) -> None:
     """One job of the cleanup has ended."""
-    workflow, job = turn.workflow, event.job
+    workflow, job = transition.workflow, event.job
     if isinstance(event, Raised):
-        step = turn.definition.step_name(job.position) if job.role is Role.COMPENSATION else job.role.value
+        step = (
+            transition.definition.step_name(job.position) if job.role is Role.COMPENSATION else job.role.value
+        )
         workflow.cleanup, workflow.cleanup_error = "failed", msgspec.structs.replace(event.failure, step=step)
         workflow.hook_failed, happened = job.role is not Role.COMPENSATION, history.Event.CLEANUP_FAILED
     elif job.role is Role.COMPENSATION:
-        _step_back(turn)
+        _step_back(transition)
         workflow.cleanup, happened = "draining", history.Event.COMPENSATED
     else:
         workflow.hook_ran_for = (
@@ -78,7 +80,7 @@ def record(turn: Turn, event: Returned | Raised) -> None:
         )
         workflow.cleanup, happened = "draining", history.Event.HOOK_COMPLETED
     details = {"role": job.role.value} | (event.details if isinstance(event, Returned) else {})
-    history.append(turn.tx, workflow.id, happened, job.position, job.visit, details)
+    history.append(transition.tx, workflow.id, happened, job.position, job.visit, details)
 
 
 def handler_of(definition: Definition, job: Job) -> HandlerRef | None:
@@ -99,22 +101,22 @@ def _hook(workflow: Workflow, definition: Definition) -> tuple[HandlerRef | None
     return definition.on_failure, Role.ON_FAILURE
 
 
-def _passes(turn: Turn) -> Iterator[tuple[int | None, int | None, dict[str, Json]]]:
+def _passes(transition: Transition) -> Iterator[tuple[int | None, int | None, dict[str, Json]]]:
     """The visit, position and state of each pass that has something to undo, oldest first."""
-    workflow, steps = turn.workflow, turn.definition.steps
-    for entry, state in replay.states(turn.tx, workflow.id):
+    workflow, steps = transition.workflow, transition.definition.steps
+    for entry, state in replay.states(transition.tx, workflow.id):
         if steps[entry.position or 0].compensation:
             yield entry.visit, entry.position, state
-    if workflow.entered and turn.step.compensation:
-        part_done = kind_of(turn.step).abandon(turn.step, turn)
+    if workflow.entered and transition.step.compensation:
+        part_done = kind_of(transition.step).abandon(transition.step, transition)
         if part_done is not None:
-            yield workflow.visit, workflow.position, turn.state | part_done
+            yield workflow.visit, workflow.position, transition.state | part_done
 
 
-def _plan(turn: Turn) -> None:
+def _plan(transition: Transition) -> None:
     plan: list[str] = []
     earlier: dict[str, Json] = {}
-    for visit, position, state in _passes(turn):
+    for visit, position, state in _passes(transition):
         restore = {
             key: value for key, value in earlier.items() if key not in state or state[key] is not value
         }
@@ -123,22 +125,22 @@ def _plan(turn: Turn) -> None:
     if not plan:
         return
     newest = codec.dumps(earlier)
-    turn.tx.check_fits(len(newest))
-    if turn.workflow.entered:
-        kind_of(turn.step).leave(turn.step, turn)
-    parts.add(turn.tx, turn.workflow.id, [(SHARED, newest), *enumerate(plan)])
-    turn.workflow.compensations_left = len(plan)
+    transition.tx.check_fits(len(newest))
+    if transition.workflow.entered:
+        kind_of(transition.step).leave(transition.step, transition)
+    parts.add(transition.tx, transition.workflow.id, [(SHARED, newest), *enumerate(plan)])
+    transition.workflow.compensations_left = len(plan)
 
 
-def _step_back(turn: Turn) -> None:
-    workflow = turn.workflow
+def _step_back(transition: Transition) -> None:
+    workflow = transition.workflow
     slot = workflow.compensations_left = (workflow.compensations_left or 1) - 1
     if not slot:
-        parts.clear(turn.tx, workflow.id)
+        parts.clear(transition.tx, workflow.id)
         return
-    inputs = parts.inputs(turn.tx, workflow.id, [SHARED, slot])
+    inputs = parts.inputs(transition.tx, workflow.id, [SHARED, slot])
     *_, restore, added = codec.loads(inputs[slot])
     state = codec.loads(inputs[SHARED]) | restore
     for key in added:
         del state[key]
-    parts.set_input(turn.tx, workflow.id, SHARED, codec.dumps(state))
+    parts.set_input(transition.tx, workflow.id, SHARED, codec.dumps(state))

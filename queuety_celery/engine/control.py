@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from ..definition.model import Definition
 from ..errors import InvalidTransition
-from ..store import history, jobs, workflows
-from ..store.jobs import DEADLINE, Role
-from ..store.sql import micros
-from ..store.workflows import Workflow, WorkflowStatus
+from ..store.db.sql import micros
+from ..store.tables import history, jobs, workflows
+from ..store.tables.jobs import DEADLINE, Role
+from ..store.tables.workflows import Workflow, WorkflowStatus
 from . import advance, cleanup, ending
 from .core import Engine
-from .turn import Turn
+from .transition import Transition
 
 _ACTIVE = (WorkflowStatus.RUNNING, WorkflowStatus.WAITING_FOR_SIGNAL, WorkflowStatus.WAITING_FOR_WORKFLOWS)
 
@@ -21,42 +21,42 @@ class Command(NamedTuple):
     verb: str
     allowed_from: tuple[WorkflowStatus, ...]
     leads_to: WorkflowStatus
-    carry_out: Callable[[Turn], None]
+    carry_out: Callable[[Transition], None]
 
     def applies_to(self, status: WorkflowStatus, cleanup: str | None) -> bool:
         return status in self.allowed_from or (self is RETRY and cleanup == "failed")
 
 
-def _pause(turn: Turn) -> None:
+def _pause(transition: Transition) -> None:
     # Whoever takes up one of its jobs from now on sees this, and parks the job.
-    turn.workflow.paused = True
-    turn.log(history.Event.PAUSED)
+    transition.workflow.paused = True
+    transition.log(history.Event.PAUSED)
 
 
-def _resume(turn: Turn) -> None:
-    ending.unpause(turn)
-    turn.log(history.Event.RESUMED)
+def _resume(transition: Transition) -> None:
+    ending.unpause(transition)
+    transition.log(history.Event.RESUMED)
 
 
-def _cancel(turn: Turn) -> None:
-    ending.end(turn, WorkflowStatus.CANCELLED)
+def _cancel(transition: Transition) -> None:
+    ending.end(transition, WorkflowStatus.CANCELLED)
 
 
-def _retry(turn: Turn) -> None:
-    workflow = turn.workflow
-    if why := why_not_retry(workflow, turn.definition):
+def _retry(transition: Transition) -> None:
+    workflow = transition.workflow
+    if why := why_not_retry(workflow, transition.definition):
         raise InvalidTransition(f"Workflow {workflow.id} is failed and {why}")
     workflow.retries += 1
-    turn.log(history.Event.RETRIED)
+    transition.log(history.Event.RETRIED)
     if workflow.cleanup == "failed":
-        return ending.resume_cleanup(turn)
+        return ending.resume_cleanup(transition)
     workflow.outcome = workflow.error = workflow.cleanup = workflow.hook_ran_for = None
     workflow.idle_steps = 0
-    turn.still_running = frozenset(job.slot for job in jobs.live(turn.tx, workflow.id))
-    if allowance := turn.definition.budget.must_complete_within:
-        workflow.deadline = turn.tx.now + micros(allowance)
-        turn.wake(Role.DEADLINE, DEADLINE, at=workflow.deadline)
-    return advance.enter(turn)
+    transition.still_running = frozenset(job.slot for job in jobs.live(transition.tx, workflow.id))
+    if allowance := transition.definition.budget.must_complete_within:
+        workflow.deadline = transition.tx.now + micros(allowance)
+        transition.wake(Role.DEADLINE, DEADLINE, at=workflow.deadline)
+    return advance.enter(transition)
 
 
 def why_not_retry(workflow: Workflow, definition: Definition) -> str | None:
@@ -81,33 +81,33 @@ CANCEL = Command(
 def steer(engine: Engine, workflow_id: int, command: Command, *, cascade: bool = False) -> bool:
     """Returns False if the workflow was already where the command leads."""
 
-    def change(turn: Turn) -> bool:
-        workflow = turn.workflow
+    def change(transition: Transition) -> bool:
+        workflow = transition.workflow
         if applies := command.applies_to(workflow.status, workflow.cleanup):
-            command.carry_out(turn)
+            command.carry_out(transition)
         elif workflow.status is not command.leads_to:
             raise _refusal(workflow, command)
         if cascade:
-            _cancel_children(turn)
-        turn.close()
+            _cancel_children(transition)
+        transition.close()
         return applies
 
-    return engine.database.transact(lambda tx: change(Turn.lock(engine, tx, workflow_id)))
+    return engine.database.transact(lambda tx: change(Transition.lock(engine, tx, workflow_id)))
 
 
-def obey(turn: Turn, role: Role) -> None:
+def apply_command(transition: Transition, role: Role) -> None:
     """Do what a parent has asked for, if that still makes sense."""
-    workflow, command = turn.workflow, RETRY if role is Role.RETRY else CANCEL
+    workflow, command = transition.workflow, RETRY if role is Role.RETRY else CANCEL
     if command.applies_to(workflow.status, workflow.cleanup):
         with suppress(InvalidTransition):
-            command.carry_out(turn)
+            command.carry_out(transition)
     if role is Role.CANCEL_ALL:
-        _cancel_children(turn)
+        _cancel_children(transition)
 
 
-def _cancel_children(turn: Turn) -> None:
-    for child_id in workflows.children(turn.tx, turn.workflow.id):
-        turn.tell(child_id, Role.CANCEL_ALL)
+def _cancel_children(transition: Transition) -> None:
+    for child_id in workflows.children(transition.tx, transition.workflow.id):
+        transition.send_command(child_id, Role.CANCEL_ALL)
 
 
 def _refusal(workflow: Workflow, command: Command) -> InvalidTransition:

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from ..definition.model import Definition, HandlerRef
 from ..definition.options import Options, overlay
 from ..definition.registry import Handler
-from ..store.borrowed import Borrower
-from ..store.database import Database
-from ..store.definitions import Definitions
+from ..store.db.borrowed import Borrower
+from ..store.db.database import Database
+from ..store.tables.definitions import Definitions
 
 
 class Engine:

@@ -3,55 +3,55 @@
 import msgspec
 
 from ..errors import Failure
-from ..store import history, jobs
-from ..store.jobs import DEADLINE
-from ..store.workflows import WorkflowStatus
+from ..store.tables import history, jobs
+from ..store.tables.jobs import DEADLINE
+from ..store.tables.workflows import WorkflowStatus
 from . import cleanup
 from .steps import kind_of
-from .turn import Turn
+from .transition import Transition
 
 
-def complete(turn: Turn) -> None:
-    turn.workflow.outcome = WorkflowStatus.COMPLETED
-    if turn.workflow.deadline:
-        jobs.delete(turn.tx, turn.workflow.id, DEADLINE)
-    unpause(turn)
+def complete(transition: Transition) -> None:
+    transition.workflow.outcome = WorkflowStatus.COMPLETED
+    if transition.workflow.deadline:
+        jobs.delete(transition.tx, transition.workflow.id, DEADLINE)
+    unpause(transition)
 
 
-def end(turn: Turn, outcome: WorkflowStatus, failure: Failure | None = None) -> None:
+def end(transition: Transition, outcome: WorkflowStatus, failure: Failure | None = None) -> None:
     """Fail or cancel. A cancel may follow a failure, whose cleanup then goes on."""
-    workflow = turn.workflow
+    workflow = transition.workflow
     workflow.outcome, workflow.error = outcome, failure or workflow.error
-    turn.log(history.Event(outcome.value), {"error": msgspec.to_builtins(failure)} if failure else None)
-    if turn.ended_for_good:
-        kind_of(turn.step).stop(turn.step, turn)
+    transition.log(history.Event(outcome.value), {"error": msgspec.to_builtins(failure)} if failure else None)
+    if transition.ended_for_good:
+        kind_of(transition.step).stop(transition.step, transition)
     if workflow.cleanup == "running" or workflow.half_undone:
         return
     workflow.cleanup_error = None  # A broken on_failure must not keep a cancel from undoing the steps.
-    for job in jobs.live(turn.tx, workflow.id):
-        jobs.delete(turn.tx, workflow.id, job.slot, spare_leased=True)
-    unpause(turn)
+    for job in jobs.live(transition.tx, workflow.id):
+        jobs.delete(transition.tx, workflow.id, job.slot, spare_leased=True)
+    unpause(transition)
     workflow.cleanup, workflow.hook_failed = "draining", False
-    wind_down(turn)
+    wind_down(transition)
 
 
-def wind_down(turn: Turn) -> None:
+def wind_down(transition: Transition) -> None:
     """Go on to the cleanup, once the last of the work under way has ended."""
-    if turn.workflow.cleanup != "draining" or jobs.live(turn.tx, turn.workflow.id, 1):
+    if transition.workflow.cleanup != "draining" or jobs.live(transition.tx, transition.workflow.id, 1):
         return
-    if not (turn.ended_for_good and kind_of(turn.step).busy(turn.step, turn)):
-        cleanup.proceed(turn)
+    if not (transition.ended_for_good and kind_of(transition.step).busy(transition.step, transition)):
+        cleanup.proceed(transition)
 
 
-def unpause(turn: Turn) -> None:
-    if turn.workflow.paused:
-        turn.workflow.paused = False
-        jobs.unpark(turn.tx, turn.workflow.id)
+def unpause(transition: Transition) -> None:
+    if transition.workflow.paused:
+        transition.workflow.paused = False
+        jobs.unpark(transition.tx, transition.workflow.id)
 
 
-def resume_cleanup(turn: Turn) -> None:
-    turn.workflow.cleanup, turn.workflow.cleanup_error = "draining", None
-    turn.workflow.hook_failed = False
-    if turn.ended_for_good:
-        kind_of(turn.step).stop(turn.step, turn)
-    wind_down(turn)
+def resume_cleanup(transition: Transition) -> None:
+    transition.workflow.cleanup, transition.workflow.cleanup_error = "draining", None
+    transition.workflow.hook_failed = False
+    if transition.ended_for_good:
+        kind_of(transition.step).stop(transition.step, transition)
+    wind_down(transition)

@@ -6,8 +6,8 @@ from typing import Any
 
 from ..codec import Json
 from ..errors import Failure
-from ..store.jobs import Job
-from ..store.workflows import Waiting
+from ..store.tables.jobs import Job
+from ..store.tables.workflows import Waiting
 
 
 @dataclass(slots=True)

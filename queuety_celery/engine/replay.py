@@ -6,10 +6,10 @@ from typing import Any
 from .. import codec
 from ..codec import Json
 from ..errors import InvalidArgument
-from ..store import history
-from ..store.history import Entry, Event
-from ..store.transaction import Transaction
-from .turn import Snapshot
+from ..store.db.transaction import Transaction
+from ..store.tables import history
+from ..store.tables.history import Entry, Event
+from .transition import Snapshot
 
 
 def states(tx: Transaction, workflow_id: int) -> Iterator[tuple[Entry, dict[str, Json]]]:

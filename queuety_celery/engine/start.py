@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from .. import codec
 from ..codec import Json
 from ..definition.model import Definition
-from ..store import history, jobs, workflows
-from ..store.jobs import CALL, DEADLINE, Role
-from ..store.sql import micros
-from ..store.transaction import Transaction
-from ..store.workflows import Workflow
+from ..store.db.sql import micros
+from ..store.db.transaction import Transaction
+from ..store.tables import history, jobs, workflows
+from ..store.tables.jobs import CALL, DEADLINE, Role
+from ..store.tables.workflows import Workflow
 from .core import Engine
-from .turn import new_job
+from .transition import new_job
 
 _AT_A_TIME = 200
 _BYTES_AT_A_TIME = 8 * 2**20
@@ -68,7 +68,7 @@ def _insert(
         if workflow.entered and (ref := definition.steps[workflow.position].opening_call):
             jobs.add(tx, new_job(workflow, definition, Role.STEP, CALL, engine.options(ref, definition)))
         else:
-            jobs.add(tx, new_job(workflow, definition, Role.LOOK, jobs.wake_slot()))
+            jobs.add(tx, new_job(workflow, definition, Role.WAKE, jobs.wake_slot()))
         if workflow.deadline:
             jobs.add(tx, new_job(workflow, definition, Role.DEADLINE, DEADLINE), at=workflow.deadline)
     return [workflow.id for workflow, _ in batch]

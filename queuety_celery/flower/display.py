@@ -4,7 +4,7 @@ import json
 from datetime import UTC, datetime
 from typing import Any
 
-from ..engine.status import WorkflowSummary
+from ..queries.status import WorkflowSummary
 
 
 def words(name: str) -> str:

@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 
 from ..client import Queuety
 from ..errors import DatabaseUnavailable
-from ..store.workflows import WorkflowStatus
+from ..store.tables.workflows import WorkflowStatus
 
 log = logging.getLogger("queuety_celery")
 T = TypeVar("T")

@@ -24,7 +24,7 @@ from ..errors import (
     QueuetyError,
     WorkflowNotFound,
 )
-from ..store.workflows import WorkflowStatus
+from ..store.tables.workflows import WorkflowStatus
 from . import display, metrics, page
 from .gateway import Gateway
 

@@ -5,10 +5,10 @@ from itertools import islice
 from typing import NamedTuple
 
 from ..client import Queuety
-from ..engine.outline import Outline
-from ..engine.status import WorkflowState, WorkflowSummary
-from ..engine.timeline import TimelineEntry
-from ..store.chunks import text_of
+from ..queries.outline import Outline
+from ..queries.status import WorkflowState, WorkflowSummary
+from ..queries.timeline import TimelineEntry
+from ..store.tables.chunks import text_of
 from .display import as_json, clip
 
 CHILDREN = 10

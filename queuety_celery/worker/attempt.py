@@ -15,24 +15,17 @@ from ..definition.options import Options
 from ..definition.registry import Handler
 from ..engine import calls
 from ..engine.outcomes import Returned
-from ..engine.turn import Snapshot, Turn
-from ..errors import (
-    Failure,
-    QueuetyError,
-    RetryLater,
-    StepError,
-    StepTimeout,
-    UnstorableValue,
-)
-from ..store import sessions
-from ..store.database import FOR_EVER
-from ..store.faults import Conflict
-from ..store.jobs import Job
-from ..store.step_connection import StepTransaction, WritesLost
-from ..store.transaction import Transaction
-from . import handlers
+from ..engine.transition import Snapshot, Transition
+from ..errors import Failure, QueuetyError, RetryLater, StepError, StepTimeout, UnstorableValue
+from ..store.db import sessions
+from ..store.db.database import FOR_EVER
+from ..store.db.faults import Conflict
+from ..store.db.step_connection import StepTransaction, WritesLost
+from ..store.db.transaction import Transaction
+from ..store.tables.jobs import Job
 from .burst import Burst
-from .running import CURRENT, Running
+from .handlers import call
+from .handlers.running import CURRENT, Running
 
 if TYPE_CHECKING:
     from .runner import Runner
@@ -65,8 +58,8 @@ class Attempt:
         except BaseException as error:
             return error
 
-    def conclude(self, result: Returned | BaseException, burst: Burst | None) -> Turn | None:
-        """Returns the committed turn, which may hold the next job; or None if the lease was lost."""
+    def conclude(self, result: Returned | BaseException, burst: Burst | None) -> Transition | None:
+        """Returns the committed transition, which may hold the next job; or None if the lease was lost."""
         try:
             return (
                 self._succeed(result, burst) if isinstance(result, Returned) else self._did_not_return(result)
@@ -79,9 +72,9 @@ class Attempt:
     def log_success(self) -> None:
         self._log(logging.INFO, "succeeded in %.3f s", self.seconds)
 
-    def _did_not_return(self, error: BaseException) -> Turn | None:
+    def _did_not_return(self, error: BaseException) -> Transition | None:
         self._discard_writes()
-        if isinstance(error, handlers.Overran):
+        if isinstance(error, call.Overran):
             return self._time_out()
         if isinstance(error, RetryLater):
             self._log(logging.INFO, "postponed by %g s", error.seconds)
@@ -100,9 +93,9 @@ class Attempt:
         if self.running.transaction:
             self.running.transaction.discard()
 
-    def fail(self, error: BaseException) -> Turn | None:
+    def fail(self, error: BaseException) -> Transition | None:
         job, retry_in = self.job, None
-        if isinstance(error, handlers.OwnRetry):
+        if isinstance(error, call.OwnRetry):
             job, retry_in, error = replace(job, retries=job.retries + 1), error.seconds, error.cause
         elif self.running.will_retry(error):
             retry_in = self.options.pause_after(job.attempts)
@@ -111,7 +104,7 @@ class Attempt:
         failure = self.failure = Failure.of(error)
         plan = "giving up" if retry_in is None else f"retrying in {retry_in:.3g} s"
         self._log(logging.WARNING, "failed with %.300r; %s", str(failure), plan)
-        return self._commit(lambda turn: calls.raised(turn, job, failure, self.seconds, retry_in))
+        return self._commit(lambda transition: calls.raised(transition, job, failure, self.seconds, retry_in))
 
     def _call(self, arguments: list[str]) -> Any:
         try:
@@ -124,7 +117,7 @@ class Attempt:
             watchdog.start()
         entered, began = CURRENT.set(self.running), time.monotonic()
         try:
-            return handlers.call(self.handler, values, timeout)
+            return call.call(self.handler, values, timeout)
         finally:
             self.seconds = time.monotonic() - began
             CURRENT.reset(entered)
@@ -132,34 +125,34 @@ class Attempt:
                 watchdog.cancel()
                 if not self._ending.acquire(blocking=False):
                     watchdog.join()
-                    raise handlers.Overran
+                    raise call.Overran
                 if timeout and self.seconds > timeout:
-                    raise handlers.Overran
+                    raise call.Overran
 
     def _accept(self, value: Any) -> Returned:
         definition = self.snapshot.definition
         self.runner.paces.note(calls.handler_of(definition, self.job), self.seconds)
         return Returned(self.job, *calls.accept(self.engine, definition, self.job, value), self.seconds)
 
-    def _succeed(self, event: Returned, burst: Burst | None) -> Turn | None:
+    def _succeed(self, event: Returned, burst: Burst | None) -> Transition | None:
         if self.running.transaction:
-            turn = self._commit_with_writes(self.running.transaction, event)
+            transition = self._commit_with_writes(self.running.transaction, event)
         else:
-            turn = self._commit(lambda turn: calls.returned(turn, event), burst)
-        if turn:
+            transition = self._commit(lambda transition: calls.returned(transition, event), burst)
+        if transition:
             self.log_success()
-        return turn
+        return transition
 
-    def _commit(self, change: Callable[[Turn], None], burst: Burst | None = None) -> Turn | None:
+    def _commit(self, change: Callable[[Transition], None], burst: Burst | None = None) -> Transition | None:
         snapshot, self._unchanged = self._unchanged, None
         return self.runner.commit(self.job, snapshot, change, burst)
 
-    def _commit_with_writes(self, transaction: StepTransaction, event: Returned) -> Turn | None:
-        def boundary(tx: Transaction) -> Turn:
-            calls.returned(turn := Turn.lock(self.engine, tx, self.job.workflow_id), event)
-            if turn.refused:
-                raise StepError(turn.refused.message)
-            return turn.close()
+    def _commit_with_writes(self, transaction: StepTransaction, event: Returned) -> Transition | None:
+        def boundary(tx: Transaction) -> Transition:
+            calls.returned(transition := Transition.lock(self.engine, tx, self.job.workflow_id), event)
+            if transition.refused:
+                raise StepError(transition.refused.message)
+            return transition.close()
 
         try:
             return transaction.commit(boundary)
@@ -177,7 +170,7 @@ class Attempt:
             self.seconds = self.options.timeout or 0.0
             self._time_out()
 
-    def _time_out(self) -> Turn | None:
+    def _time_out(self) -> Transition | None:
         if self.running.expired:
             return None
         self.running.expired = True

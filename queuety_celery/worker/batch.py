@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING
 
 from ..engine import calls
 from ..engine.outcomes import Returned
-from ..engine.turn import Turn
-from ..store.database import FOR_EVER
-from ..store.jobs import Job
+from ..engine.transition import Transition
+from ..store.db.database import FOR_EVER
+from ..store.tables.jobs import Job
 from .attempt import Attempt
 from .burst import Burst
 
@@ -25,14 +25,14 @@ if TYPE_CHECKING:
 
 
 class Batch:
-    def __init__(self, runner: Runner, turn: Turn) -> None:
+    def __init__(self, runner: Runner, transition: Transition) -> None:
         self._runner = runner
-        self._snapshot = turn.snapshot
-        self._waiting = deque(turn.taken)
+        self._snapshot = transition.snapshot
+        self._waiting = deque(transition.taken)
         self._finished: list[Returned] = []
         self._lock = threading.Lock()  # Between this thread and the watchdog.
 
-    def run(self, burst: Burst | None, report: Report) -> Turn | None:
+    def run(self, burst: Burst | None, report: Report) -> Transition | None:
         engine, snapshot, taken = self._runner.engine, self._snapshot, list(self._waiting)
         ref = calls.handler_of(snapshot.definition, taken[0])
         handler, options = engine.find_handler(ref), engine.options(ref, snapshot.definition)
@@ -54,9 +54,9 @@ class Batch:
                         report.note(job, None)
                         continue
                     result = replace(result, earlier=self._take_finished())
-                turn = attempt.conclude(result, None if self._waiting else burst)
+                transition = attempt.conclude(result, None if self._waiting else burst)
                 report.note(job, attempt.failure)
-                return turn
+                return transition
             return None
         finally:
             watchdog.cancel()
@@ -83,6 +83,6 @@ class Batch:
             unstarted, self._waiting = self._waiting, deque()
         if finished := self._take_finished():
             last = replace(finished[-1], earlier=finished[:-1])
-            self._runner.commit(last.job, None, lambda turn: calls.returned(turn, last))
+            self._runner.commit(last.job, None, lambda transition: calls.returned(transition, last))
         for job in unstarted:
             self._runner.commit(job, None, partial(calls.hand_back, job=job))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ..definition.model import HandlerRef
 from ..definition.options import Options
-from ..store.jobs import Job
+from ..store.tables.jobs import Job
 
 _BATCH_SECONDS = 0.004
 _MAX_BATCH = 48

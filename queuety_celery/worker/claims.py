@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from ..definition.options import RANKS, Priority
 from ..engine.core import Engine
-from ..engine.turn import Snapshot
-from ..store import claiming, lanes
-from ..store.database import FOR_EVER
-from ..store.jobs import Job
-from ..store.transaction import Hint, Statement, Transaction
+from ..engine.transition import Snapshot
+from ..store.db.database import FOR_EVER
+from ..store.db.transaction import Hint, Statement, Transaction
+from ..store.tables import claiming, due_jobs
+from ..store.tables.jobs import Job
 
 _MAX_PASSES_FOR_PRIORITY = 3  # After giving way this often a job runs, so low priority cannot starve.
 _PRIORITY_PROBE_SECONDS = 0.05
@@ -56,7 +56,7 @@ class Claims:
         if recently or not higher or job.passes >= _MAX_PASSES_FOR_PRIORITY:
             return None
         if hint := self._database.read(
-            lambda tx: lanes.most_urgent(tx, job.queue, higher), patience=FOR_EVER
+            lambda tx: due_jobs.most_urgent(tx, job.queue, higher), patience=FOR_EVER
         ):
             return self.hinted(hint)
         self._probed_at = time.monotonic()

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from ..engine import calls
 from ..engine.core import Engine
-from ..engine.turn import Snapshot, Turn
+from ..engine.transition import Snapshot, Transition
 from ..errors import WorkflowNotFound
-from ..store.database import FOR_EVER
-from ..store.faults import Conflict
-from ..store.jobs import Job, Reason
-from ..store.transaction import Transaction
+from ..store.db.database import FOR_EVER
+from ..store.db.faults import Conflict
+from ..store.db.transaction import Transaction
+from ..store.tables.jobs import Job, Reason
 from .burst import Burst
 
 log = logging.getLogger("queuety_celery")
@@ -21,20 +21,24 @@ def commit(
     engine: Engine,
     job: Job,
     snapshot: Snapshot | None,
-    change: Callable[[Turn], None],
+    change: Callable[[Transition], None],
     burst: Burst | None = None,
-) -> Turn | None:
+) -> Transition | None:
     """Commit a fenced change, however long the database is away. None means the lease was lost."""
     unused = [snapshot] if snapshot else []
     locked = False
 
-    def boundary(tx: Transaction) -> Turn:
+    def boundary(tx: Transaction) -> Transition:
         nonlocal locked
         locked = not unused
-        turn = Turn.lock(engine, tx, job.workflow_id) if locked else Turn.resume(engine, tx, unused.pop())
-        turn.taker = burst
-        change(turn)
-        return turn.close()
+        transition = (
+            Transition.lock(engine, tx, job.workflow_id)
+            if locked
+            else Transition.resume(engine, tx, unused.pop())
+        )
+        transition.taker = burst
+        change(transition)
+        return transition.close()
 
     while True:
         try:
@@ -52,4 +56,9 @@ def pass_on(
 ) -> None:
     """Hand a claimed job back unstarted, and count that it was."""
     passed = replace(job, passes=job.passes + 1)
-    commit(engine, job, snapshot, lambda turn: calls.hand_back(turn, passed, delay=delay, reason=reason))
+    commit(
+        engine,
+        job,
+        snapshot,
+        lambda transition: calls.hand_back(transition, passed, delay=delay, reason=reason),
+    )

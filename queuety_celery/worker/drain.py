@@ -1,9 +1,9 @@
 """Running every due job in this process, with no broker."""
 
-from ..store import lanes
-from ..store.transaction import Hint, Transaction
-from .reconciler import Reconciler
+from ..store.db.transaction import Hint, Transaction
+from ..store.tables import due_jobs
 from .runner import Runner
+from .upkeep.reconciler import Reconciler
 
 _AT_A_TIME = 50
 
@@ -20,7 +20,7 @@ def run_until_idle(runner: Runner, reconciler: Reconciler) -> int:
 
 
 def _next_due(tx: Transaction) -> list[Hint]:
-    due = [lane for lane in lanes.waiting(tx) if lane.first_due <= tx.now]
+    due = [lane for lane in due_jobs.waiting(tx) if lane.first_due <= tx.now]
     if not due:
         return []
-    return lanes.due(tx, min(due, key=lambda lane: (-lane.priority, lane.first_due)), tx.now, _AT_A_TIME)
+    return due_jobs.due(tx, min(due, key=lambda lane: (-lane.priority, lane.first_due)), tx.now, _AT_A_TIME)

@@ -10,11 +10,11 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from ..definition.options import RANKS
-from ..engine import calls, gates
-from ..engine.turn import Snapshot, Turn
+from ..engine import calls, limiter
+from ..engine.transition import Snapshot, Transition
 from ..errors import Failure, StepError, WorkerLost
-from ..store import jobs
-from ..store.database import FOR_EVER
+from ..store.db.database import FOR_EVER
+from ..store.tables import jobs
 from .attempt import Attempt
 from .burst import Burst
 from .commits import pass_on
@@ -37,8 +37,8 @@ class Execution:
         self._attempt: Attempt | None = None
         self.ran = False
 
-    def run(self, burst: Burst | None, *, hinted: bool) -> Turn | None:
-        """Returns the committed turn, which may hold the next job of a burst."""
+    def run(self, burst: Burst | None, *, hinted: bool) -> Transition | None:
+        """Returns the committed transition, which may hold the next job of a burst."""
         if not (attempt := self._prepare()):
             return None
         if hinted and not self._move_window():
@@ -59,7 +59,7 @@ class Execution:
         engine, job, snapshot = self._engine, self._job, self._snapshot
         options = engine.options(self._ref, snapshot.definition)
         if not calls.may_start(snapshot, job, self._now):
-            self._runner.commit(job, None, lambda turn: gates.withhold(turn, job))
+            self._runner.commit(job, None, lambda transition: limiter.withhold(transition, job))
         elif not (handler := engine.find_handler(self._ref)):
             self._leave_for_another_worker()
         elif (options.queue or "") != job.queue:  # Its sender did not know the decorator's options.
@@ -96,7 +96,10 @@ class Execution:
         if job.was_held or not calls.in_window(self._snapshot.definition, job):
             return True
         quick = self._runner.paces.is_quick(self._ref)
-        return self._runner.commit(job, None, lambda turn: calls.claimed(turn, job, quick)) is not None
+        return (
+            self._runner.commit(job, None, lambda transition: calls.claimed(transition, job, quick))
+            is not None
+        )
 
     def _arguments(self) -> list[str] | None:
         job, snapshot = self._job, self._snapshot
@@ -110,15 +113,15 @@ class Execution:
         job, lease, options = self._job, self._lease, attempt.options
         if not options.limited:
             if job.was_held:
-                self._engine.database.transact(lambda tx: gates.lift(tx, job), patience=FOR_EVER)
+                self._engine.database.transact(lambda tx: limiter.lift(tx, job), patience=FOR_EVER)
             return True
         try:
-            limit = gates.limit_of(attempt.handler.name, options, arguments)
+            limit = limiter.limit_of(attempt.handler.name, options, arguments)
         except StepError as error:
             self.ran = True
             attempt.fail(error)
             return False
-        admission = gates.Admission(job, limit)
+        admission = limiter.Admission(job, limit)
         if not (self._runner.commit(job, None, admission.ask) and admission.granted):
             return False
         if limit.concurrency:

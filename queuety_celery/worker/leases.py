@@ -6,10 +6,10 @@ import threading
 import time
 from dataclasses import dataclass, field
 
-from ..store import jobs, limits
-from ..store.database import FOR_EVER, Database
-from ..store.jobs import Job
-from ..store.transaction import Transaction
+from ..store.db.database import FOR_EVER, Database
+from ..store.db.transaction import Transaction
+from ..store.tables import jobs, limits
+from ..store.tables.jobs import Job
 
 log = logging.getLogger("queuety_celery")
 

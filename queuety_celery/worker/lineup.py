@@ -6,10 +6,10 @@ from collections import deque
 from collections.abc import Sequence
 
 from ..engine.core import Engine
-from ..store import claiming, lanes
-from ..store.database import FOR_EVER
-from ..store.jobs import CALL
-from ..store.transaction import Hint, Transaction
+from ..store.db.database import FOR_EVER
+from ..store.db.transaction import Hint, Transaction
+from ..store.tables import claiming, due_jobs
+from ..store.tables.jobs import CALL
 from .claims import Claim, Claims
 
 
@@ -77,4 +77,4 @@ class Lineup:
             claiming.unclaim(tx, claim.job)
         hints = [*(claim.job.hint() for claim in self._ahead), *self._hints]
         # Marked afresh, or the reconciler would take them for lost at the back of the queue.
-        return [hint._replace(together=True) for hint in lanes.mark_hinted(tx, hints, resent=False)]
+        return [hint._replace(together=True) for hint in due_jobs.mark_hinted(tx, hints, resent=False)]

@@ -6,15 +6,15 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 
-from ..engine import calls, gates
+from ..engine import calls, limiter
 from ..engine.core import Engine
-from ..engine.turn import Snapshot, Turn
+from ..engine.transition import Snapshot, Transition
 from ..errors import Failure, WorkflowNotFound
 from ..processes import PerProcess
-from ..store import purging
-from ..store.database import FOR_EVER
-from ..store.jobs import CALL, Job, Role
-from ..store.transaction import Hint, Transaction
+from ..store.db.database import FOR_EVER
+from ..store.db.transaction import Hint, Transaction
+from ..store.tables import purging
+from ..store.tables.jobs import CALL, Job, Role
 from . import commits
 from .batch import Batch
 from .burst import Burst, Paces
@@ -97,38 +97,38 @@ class Runner:
         keeper = self._keeper.get()
         lease = keeper.hold(claim.job)
         try:
-            turn = self._execute(lease, claim.snapshot, burst, report, hinted=True)
-            while turn and turn.taken:
-                lease.job, *lease.others = turn.taken
+            transition = self._execute(lease, claim.snapshot, burst, report, hinted=True)
+            while transition and transition.taken:
+                lease.job, *lease.others = transition.taken
                 if lease.others:
-                    turn = Batch(self, turn).run(burst, report)
+                    transition = Batch(self, transition).run(burst, report)
                 else:
-                    turn = self._execute(lease, turn.snapshot, burst, report, hinted=False)
+                    transition = self._execute(lease, transition.snapshot, burst, report, hinted=False)
         finally:
             keeper.drop(lease)
             if lease.limit and (token := lease.job.token):
                 self._database.transact(
-                    partial(gates.leave, name=lease.limit, token=token), patience=FOR_EVER
+                    partial(limiter.leave, name=lease.limit, token=token), patience=FOR_EVER
                 )
 
     def _execute(
         self, lease: Lease, snapshot: Snapshot, burst: Burst | None, report: Report, *, hinted: bool
-    ) -> Turn | None:
+    ) -> Transition | None:
         execution = Execution(self, lease, snapshot)
-        turn = execution.run(burst, hinted=hinted)
+        transition = execution.run(burst, hinted=hinted)
         if execution.ran or execution.failure:
             report.note(lease.job, execution.failure)
-        return turn
+        return transition
 
     def _wake(self, hint: Hint, report: Report) -> None:
         def wake(tx: Transaction) -> Job | None:
             try:
-                turn = Turn.lock(self.engine, tx, hint.workflow_id)
+                transition = Transition.lock(self.engine, tx, hint.workflow_id)
             except WorkflowNotFound:  # A caller's transaction has committed a signal after the purge.
                 purging.delete_remains(tx, [hint.workflow_id])
                 return None
-            job = calls.wake(turn, hint)
-            turn.close()
+            job = calls.wake(transition, hint)
+            transition.close()
             return job
 
         if job := self._database.transact(wake, patience=FOR_EVER):

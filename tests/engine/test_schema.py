@@ -12,7 +12,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from queuety_celery import Queuety, step
-from queuety_celery.store.tables import Tables
+from queuety_celery.store.schema.metadata import Tables
 
 FREEZE_WHILE_MIGRATING = """
 import os, signal, sys

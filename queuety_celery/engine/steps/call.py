@@ -4,18 +4,18 @@ from typing import Any
 
 from ...codec import Json, prepare
 from ...definition.model import JUST_END, Call
-from ...store.jobs import Job, Role
+from ...store.tables.jobs import Job, Role
 from ..outcomes import Done, Event, Fail, Outcome, Raised, Returned, Wait
-from ..turn import Turn
+from ..transition import Transition
 from .kind import Kind, accept_output, next_step
 
 
 class CallKind(Kind[Call]):
-    def enter(self, step: Call, turn: Turn) -> Outcome:
-        turn.call(step.handler, Role.STEP)
+    def enter(self, step: Call, transition: Transition) -> Outcome:
+        transition.call(step.handler, Role.STEP)
         return Wait()
 
-    def resume(self, step: Call, turn: Turn, event: Event) -> Outcome | None:
+    def resume(self, step: Call, transition: Transition, event: Event) -> Outcome | None:
         if isinstance(event, Returned):
             return Done(event.value, event.goto, event.details)
         return Fail(event.failure) if isinstance(event, Raised) else None

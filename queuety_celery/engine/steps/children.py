@@ -8,50 +8,58 @@ from ...codec import Json
 from ...definition.model import Definition
 from ...definition.options import RANKS
 from ...errors import Failure, GuardrailExceeded
-from ...store import links, workflows
-from ...store.links import Link
-from ...store.transaction import Transaction
-from ...store.workflows import Workflow, WorkflowStatus
+from ...store.db.transaction import Transaction
+from ...store.tables import links, workflows
+from ...store.tables.links import Link
+from ...store.tables.workflows import Workflow, WorkflowStatus
 from ..start import new_workflow, start
-from ..turn import Turn
+from ..transition import Transition
 
 Payload = dict[str, Json]
 
 
-def reserve(turn: Turn, count: int) -> None:
+def reserve(transition: Transition, count: int) -> None:
     """Count a step's children all at once: each change of the count rewrites the row with the state."""
-    allowed, wanted = turn.definition.budget.max_started_workflows, turn.workflow.started_workflows + count
+    allowed, wanted = (
+        transition.definition.budget.max_started_workflows,
+        transition.workflow.started_workflows + count,
+    )
     if allowed is not None and wanted > allowed:
         raise GuardrailExceeded(
             f"This step would bring the workflows started to {wanted:,}, and max_started_workflows allows "
             f"{allowed:,}."
         )
-    turn.workflow.started_workflows = wanted
+    transition.workflow.started_workflows = wanted
 
 
-def check_payloads(turn: Turn, shared: Payload, own: Sequence[Payload]) -> None:
-    limit, shared_size = turn.engine.settings.max_state_bytes, len(codec.dumps(shared))
+def check_payloads(transition: Transition, shared: Payload, own: Sequence[Payload]) -> None:
+    limit, shared_size = transition.engine.settings.max_state_bytes, len(codec.dumps(shared))
     for index, extra in enumerate(own):
         if shared_size + len(codec.dumps(extra)) > limit:
             codec.dumps_within(shared | extra, limit, f"The payload of child {index}")
 
 
 def start_children(
-    turn: Turn, definition: Definition, shared: Payload, own: Sequence[Payload], *, merged_back: bool = False
+    transition: Transition,
+    definition: Definition,
+    shared: Payload,
+    own: Sequence[Payload],
+    *,
+    merged_back: bool = False,
 ) -> list[int]:
     """Start a child for each of `own`. Their payloads must have passed `check_payloads`."""
 
     def child(payload: Payload) -> tuple[Workflow, Payload]:
         workflow = new_workflow(definition, payload)
-        workflow.parent_id, workflow.written = turn.workflow.id, [] if merged_back else None
+        workflow.parent_id, workflow.written = transition.workflow.id, [] if merged_back else None
         return workflow, payload
 
-    return start(turn.engine, turn.tx, definition, (child(shared | extra) for extra in own))
+    return start(transition.engine, transition.tx, definition, (child(shared | extra) for extra in own))
 
 
-def add_links(turn: Turn, new: Sequence[Link]) -> None:
-    defaults = turn.definition.defaults
-    links.add(turn.tx, turn.workflow.id, new, defaults.queue or "", RANKS[defaults.priority])
+def add_links(transition: Transition, new: Sequence[Link]) -> None:
+    defaults = transition.definition.defaults
+    links.add(transition.tx, transition.workflow.id, new, defaults.queue or "", RANKS[defaults.priority])
 
 
 def explain(tx: Transaction, workflow_id: int) -> Failure:

@@ -12,14 +12,14 @@ from ...definition import checks
 from ...definition.model import WorkflowWait
 from ...definition.options import WaitMode
 from ...errors import DependencyFailed, StepError
-from ...store import joins, links, workflows
-from ...store.joins import Tally
-from ...store.links import Link
-from ...store.transaction import Transaction
-from ...store.workflows import Standing, Waiting, WorkflowStatus
+from ...store.db.transaction import Transaction
+from ...store.tables import joins, links, workflows
+from ...store.tables.joins import Tally
+from ...store.tables.links import Link
+from ...store.tables.workflows import Standing, Waiting, WorkflowStatus
 from ..outcomes import Done, Event, Outcome, Wait
 from ..quorum import Quorum
-from ..turn import Snapshot, Turn
+from ..transition import Snapshot, Transition
 from .children import add_links, describe_links, explain
 from .kind import Kind, look_up, time_limit, time_out
 
@@ -27,38 +27,40 @@ _STATES_AT_A_TIME = 50
 
 
 class DependencyKind(Kind[WorkflowWait]):
-    def enter(self, step: WorkflowWait, turn: Turn) -> Outcome:
-        waiting = Waiting("workflow", time_limit(step, turn))
-        return self._look(step, turn, _ids(step, turn), None) or Wait(waiting)
+    def enter(self, step: WorkflowWait, transition: Transition) -> Outcome:
+        waiting = Waiting("workflow", time_limit(step, transition))
+        return self._look(step, transition, _ids(step, transition), None) or Wait(waiting)
 
-    def resume(self, step: WorkflowWait, turn: Turn, event: Event) -> Outcome | None:
-        waiting = turn.workflow.waiting
+    def resume(self, step: WorkflowWait, transition: Transition, event: Event) -> Outcome | None:
+        waiting = transition.workflow.waiting
         assert waiting
-        expired = bool(waiting.until) and waiting.over(turn.tx.now)
-        if not (expired or _tally_decides(step, turn, event.job.subject)):
+        expired = bool(waiting.until) and waiting.over(transition.tx.now)
+        if not (expired or _tally_decides(step, transition, event.job.subject)):
             return None
-        ids = [link.target_id for link in links.of(turn.tx, turn.workflow.id)]
-        if done := self._look(step, turn, ids, waiting.until):
+        ids = [link.target_id for link in links.of(transition.tx, transition.workflow.id)]
+        if done := self._look(step, transition, ids, waiting.until):
             return done
         return time_out(step, f"the workflows {checks.listing(ids)}") if expired else None
 
-    def leave(self, step: WorkflowWait, turn: Turn) -> None:
-        links.clear(turn.tx, turn.workflow.id)
-        joins.clear(turn.tx, turn.workflow.id)
+    def leave(self, step: WorkflowWait, transition: Transition) -> None:
+        links.clear(transition.tx, transition.workflow.id)
+        joins.clear(transition.tx, transition.workflow.id)
 
     def describe(self, step: WorkflowWait, snapshot: Snapshot, tx: Transaction) -> dict[str, Any]:
         return describe_links(tx, snapshot.workflow.id, step.mode, step.quorum, step.result_key)
 
-    def _look(self, step: WorkflowWait, turn: Turn, ids: list[int], until: int | None) -> Done | None:
+    def _look(
+        self, step: WorkflowWait, transition: Transition, ids: list[int], until: int | None
+    ) -> Done | None:
         """Decide the wait, or else record it."""
-        standings = _read(turn.tx, ids)
+        standings = _read(transition.tx, ids)
         seen = {each.id: each.outcome for each in standings if not until or (each.finished_at or 0) < until}
         completed = [each for each in standings if seen.get(each.id) == WorkflowStatus.COMPLETED]
         lost = [each for each in standings if seen.get(each.id) not in (None, WorkflowStatus.COMPLETED)]
         quorum = Quorum.of(step.mode, step.quorum, len(ids))
         verdict = quorum.verdict(len(completed), len(lost))
         if verdict is False:
-            cause = f" {explain(turn.tx, lost[0].id).message}" if lost else ""
+            cause = f" {explain(transition.tx, lost[0].id).message}" if lost else ""
             raise DependencyFailed(
                 f"The wait needs {quorum.need} of {len(ids)} workflows to complete, and at most "
                 f"{len(ids) - len(lost)} can.{cause}"
@@ -66,19 +68,21 @@ class DependencyKind(Kind[WorkflowWait]):
         if verdict:
             if step.mode is WaitMode.ANY:
                 completed = [min(completed, key=lambda each: each.finished_at or 0)]
-            return Done(_output(step, turn, [each.id for each in completed]))
+            return Done(_output(step, transition, [each.id for each in completed]))
         # Those that have ended are locked too, so that a purge cannot take one before it sees our links.
-        _check_found(ids, workflows.standings(turn.tx, ids, lock=True))
-        self.leave(step, turn)
-        add_links(turn, [Link(each, slot, seen.get(each)) for slot, each in enumerate(ids)])
-        joins.add(turn.tx, turn.workflow.id, Tally(len(ids), succeeded=len(completed), failed=len(lost)))
+        _check_found(ids, workflows.standings(transition.tx, ids, lock=True))
+        self.leave(step, transition)
+        add_links(transition, [Link(each, slot, seen.get(each)) for slot, each in enumerate(ids)])
+        joins.add(
+            transition.tx, transition.workflow.id, Tally(len(ids), succeeded=len(completed), failed=len(lost))
+        )
         return None
 
 
-def _ids(step: WorkflowWait, turn: Turn) -> list[int]:
+def _ids(step: WorkflowWait, transition: Transition) -> list[int]:
     if step.group_key:
-        return _group(turn, step.group_key)
-    given = codec.loads(step.bound) if step.bound else look_up(turn, step.state_key or "", "workflows")
+        return _group(transition, step.group_key)
+    given = codec.loads(step.bound) if step.bound else look_up(transition, step.state_key or "", "workflows")
     ids = []
     for value in given if isinstance(given, list) else [given]:
         if (workflow_id := checks.workflow_id(value)) is None:
@@ -91,17 +95,17 @@ def _ids(step: WorkflowWait, turn: Turn) -> list[int]:
         raise StepError(
             f"state[{step.state_key!r}] holds {len(ids)} ids. For a list, use wait_for_workflows."
         )
-    if turn.workflow.id in ids:
-        raise StepError(f"Workflow {turn.workflow.id} cannot wait for itself.")
+    if transition.workflow.id in ids:
+        raise StepError(f"Workflow {transition.workflow.id} cannot wait for itself.")
     return ids
 
 
-def _group(turn: Turn, key: str) -> list[int]:
-    if key not in turn.workflow.groups:
-        known = checks.listing(turn.workflow.groups)
+def _group(transition: Transition, key: str) -> list[int]:
+    if key not in transition.workflow.groups:
+        known = checks.listing(transition.workflow.groups)
         raise StepError(f"No step has started a group {key!r}. The groups so far are: {known}.")
-    parent_id, first, last, size = turn.workflow.groups[key]
-    members = workflows.children(turn.tx, parent_id, first, last)
+    parent_id, first, last, size = transition.workflow.groups[key]
+    members = workflows.children(transition.tx, parent_id, first, last)
     if len(members) != size:
         raise StepError(f"{size - len(members)} of the workflows in the group {key!r} have been purged.")
     return members
@@ -109,7 +113,7 @@ def _group(turn: Turn, key: str) -> list[int]:
 
 def _read(tx: Transaction, ids: list[int]) -> list[Standing]:
     found = workflows.standings(tx, ids)
-    # Whatever can still change is read again under a shared lock: see Turn.close for the other half.
+    # Whatever can still change is read again under a shared lock: see Transition.close for the other half.
     found |= workflows.standings(tx, [id_ for id_, each in found.items() if not each.final], lock=True)
     _check_found(ids, found)
     return [found[each] for each in ids]
@@ -120,8 +124,8 @@ def _check_found(ids: list[int], found: dict[int, Standing]) -> None:
         raise StepError(f"There is no workflow {checks.listing(unknown)} to wait for.")
 
 
-def _tally_decides(step: WorkflowWait, turn: Turn, subject: int | None) -> bool:
-    tx, workflow_id = turn.tx, turn.workflow.id
+def _tally_decides(step: WorkflowWait, transition: Transition, subject: int | None) -> bool:
+    tx, workflow_id = transition.tx, transition.workflow.id
     if subject is None or not (link := links.find(tx, workflow_id, subject)):
         return False
     outcome = workflows.standings(tx, [subject])[subject].outcome
@@ -137,20 +141,20 @@ def _tally_decides(step: WorkflowWait, turn: Turn, subject: int | None) -> bool:
     return Quorum.of(step.mode, step.quorum, tally.total).verdict(tally.succeeded, tally.failed) is not None
 
 
-def _output(step: WorkflowWait, turn: Turn, ids: Sequence[int]) -> dict[str, codec.Json]:
+def _output(step: WorkflowWait, transition: Transition, ids: Sequence[int]) -> dict[str, codec.Json]:
     output: dict[str, codec.Json] = {}
     size = 0
     for start in range(0, len(ids), _STATES_AT_A_TIME):
         batch = ids[start : start + _STATES_AT_A_TIME]
-        states = workflows.states(turn.tx, batch)
+        states = workflows.states(transition.tx, batch)
         for workflow_id in batch:
             if workflow_id not in states:
                 raise StepError(f"Workflow {workflow_id} was purged just as this step began to wait for it.")
             text = states[workflow_id][1]
             output |= {str(workflow_id): codec.loads(text)} if step.result_key else codec.loads(text)
             size += len(text)
-        if step.result_key and size > turn.state_limit:
-            turn.fitted(output)  # Fail now, rather than read the rest.
+        if step.result_key and size > transition.state_limit:
+            transition.fitted(output)  # Fail now, rather than read the rest.
     if step.result_key is None:
         return output
     return {step.result_key: output[str(ids[0])] if step.single else output}

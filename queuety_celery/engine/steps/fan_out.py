@@ -14,15 +14,15 @@ from ... import codec
 from ...codec import Json
 from ...definition.model import Definition, FanOut
 from ...errors import Failure, StepError
-from ...store import history, jobs, joins, links, parts, workflows
-from ...store.jobs import Role
-from ...store.joins import Tally
-from ...store.links import Link
-from ...store.transaction import Transaction
-from ...store.workflows import Waiting, WorkflowStatus
+from ...store.db.transaction import Transaction
+from ...store.tables import history, jobs, joins, links, parts, workflows
+from ...store.tables.jobs import Role
+from ...store.tables.joins import Tally
+from ...store.tables.links import Link
+from ...store.tables.workflows import Waiting, WorkflowStatus
 from ..outcomes import Done, Event, Fail, Outcome, Raised, Returned, Wait, Woken
 from ..quorum import Quorum
-from ..turn import Snapshot, Turn
+from ..transition import Snapshot, Transition
 from . import children, owned
 from .kind import Kind
 
@@ -33,19 +33,19 @@ class FanOutKind(Kind[F]):
     outlasts_its_workflow = True
 
     @abstractmethod
-    def open(self, step: F, turn: Turn) -> Tally:
+    def open(self, step: F, transition: Transition) -> Tally:
         """Check the work, and store the parts."""
 
     @abstractmethod
-    def start(self, step: F, turn: Turn, slots: Sequence[int]) -> None:
+    def start(self, step: F, transition: Transition, slots: Sequence[int]) -> None:
         """Give each of these parts its job or its child."""
 
     @abstractmethod
-    def top_up(self, step: F, turn: Turn, tally: Tally) -> None:
+    def top_up(self, step: F, transition: Transition, tally: Tally) -> None:
         """Start as many more parts as should be under way."""
 
     @abstractmethod
-    def conclude(self, step: F, turn: Turn, tally: Tally) -> Outcome:
+    def conclude(self, step: F, transition: Transition, tally: Tally) -> Outcome:
         """Enough parts have succeeded."""
 
     @abstractmethod
@@ -59,62 +59,64 @@ class FanOutKind(Kind[F]):
     def failure_text(self, failure: Failure) -> str:
         return codec.dumps(str(failure))
 
-    def give_up(self, step: F, turn: Turn, tally: Tally, failure: Failure | None) -> Fail | None:
+    def give_up(self, step: F, transition: Transition, tally: Tally, failure: Failure | None) -> Fail | None:
         """Too few parts can still succeed. `failure` is that of the part that has just ended, if any."""
         return Fail(_out_of_reach(Quorum.of(step.mode, step.quorum, tally.total), tally, failure))
 
-    def check_size(self, step: F, turn: Turn, tally: Tally) -> None:
+    def check_size(self, step: F, transition: Transition, tally: Tally) -> None:
         return
 
-    def enter(self, step: F, turn: Turn) -> Outcome:
-        if tally := joins.load(turn.tx, turn.workflow.id):
-            self._reopen(step, turn, tally)
+    def enter(self, step: F, transition: Transition) -> Outcome:
+        if tally := joins.load(transition.tx, transition.workflow.id):
+            self._reopen(step, transition, tally)
         else:
-            joins.add(turn.tx, turn.workflow.id, tally := self.open(step, turn))
-            turn.workflow.entered = True  # It has rows now, even if it fails at once.
-        return self._proceed(step, turn, tally, None) or Wait(
+            joins.add(transition.tx, transition.workflow.id, tally := self.open(step, transition))
+            transition.workflow.entered = True  # It has rows now, even if it fails at once.
+        return self._proceed(step, transition, tally, None) or Wait(
             Waiting("workflow") if step.all_children else None
         )
 
-    def resume(self, step: F, turn: Turn, event: Event) -> Outcome | None:
+    def resume(self, step: F, transition: Transition, event: Event) -> Outcome | None:
         if isinstance(event, Woken):
-            return self._hear_from_child(step, turn, event.job.subject)
+            return self._hear_from_child(step, transition, event.job.subject)
         if event.job.role is Role.REDUCER:
-            return Fail(event.failure) if isinstance(event, Raised) else self.reduced(step, turn, event)
+            return Fail(event.failure) if isinstance(event, Raised) else self.reduced(step, transition, event)
         if isinstance(event, Raised):
-            return self._parts_ended(step, turn, [(event.job.slot, event.failure, {})])
+            return self._parts_ended(step, transition, [(event.job.slot, event.failure, {})])
         return self._parts_ended(
-            step, turn, [(each.job.slot, each.value, each.details) for each in (*event.earlier, event)]
+            step, transition, [(each.job.slot, each.value, each.details) for each in (*event.earlier, event)]
         )
 
-    def reduced(self, step: F, turn: Turn, event: Returned) -> Done:
+    def reduced(self, step: F, transition: Transition, event: Returned) -> Done:
         return Done(event.value, event.goto, event.details)
 
-    def stop(self, step: F, turn: Turn) -> None:
-        tally = _tally(turn)
+    def stop(self, step: F, transition: Transition) -> None:
+        tally = _tally(transition)
         unsuccessful = [
-            link for link in links.of(turn.tx, turn.workflow.id) if link.seen != WorkflowStatus.COMPLETED
+            link
+            for link in links.of(transition.tx, transition.workflow.id)
+            if link.seen != WorkflowStatus.COMPLETED
         ]
-        standings = workflows.standings(turn.tx, [link.target_id for link in unsuccessful])
+        standings = workflows.standings(transition.tx, [link.target_id for link in unsuccessful])
         for link in unsuccessful:
             if child := standings.get(link.target_id):
                 if link.seen:
-                    self._forget_failure(turn, tally, link.slot)
-                owned.stop(turn, link, _child_definition(step, link), child)
-        joins.save(turn.tx, turn.workflow.id, tally)
+                    self._forget_failure(transition, tally, link.slot)
+                owned.stop(transition, link, _child_definition(step, link), child)
+        joins.save(transition.tx, transition.workflow.id, tally)
 
-    def busy(self, step: F, turn: Turn) -> bool:
+    def busy(self, step: F, transition: Transition) -> bool:
         if step.all_children:  # There may be many, and the tally knows.
-            return _tally(turn).under_way > 0
-        return links.any_open(turn.tx, turn.workflow.id)
+            return _tally(transition).under_way > 0
+        return links.any_open(transition.tx, transition.workflow.id)
 
-    def abandon(self, step: F, turn: Turn) -> dict[str, Json] | None:
-        tally = _tally(turn)
-        return self.collected(step, turn.tx, turn.workflow.id, tally) if tally.succeeded else None
+    def abandon(self, step: F, transition: Transition) -> dict[str, Json] | None:
+        tally = _tally(transition)
+        return self.collected(step, transition.tx, transition.workflow.id, tally) if tally.succeeded else None
 
-    def leave(self, step: F, turn: Turn) -> None:
+    def leave(self, step: F, transition: Transition) -> None:
         for table in (joins, parts, links):
-            table.clear(turn.tx, turn.workflow.id)
+            table.clear(transition.tx, transition.workflow.id)
 
     def describe(self, step: F, snapshot: Snapshot, tx: Transaction) -> dict[str, Any]:
         workflow = snapshot.workflow
@@ -126,18 +128,24 @@ class FanOutKind(Kind[F]):
         return fields
 
     def start_children(
-        self, turn: Turn, definition: Definition, shared: children.Payload, own: dict[int, children.Payload]
+        self,
+        transition: Transition,
+        definition: Definition,
+        shared: children.Payload,
+        own: dict[int, children.Payload],
     ) -> None:
-        ids = children.start_children(turn, definition, shared, list(own.values()), merged_back=True)
-        children.add_links(turn, [Link(child_id, slot) for child_id, slot in zip(ids, own, strict=True)])
+        ids = children.start_children(transition, definition, shared, list(own.values()), merged_back=True)
+        children.add_links(
+            transition, [Link(child_id, slot) for child_id, slot in zip(ids, own, strict=True)]
+        )
 
     def _parts_ended(
-        self, step: F, turn: Turn, ended: list[tuple[int, str | Failure, dict[str, Any]]]
+        self, step: F, transition: Transition, ended: list[tuple[int, str | Failure, dict[str, Any]]]
     ) -> Outcome | None:
-        tally, failure = _tally(turn), None
+        tally, failure = _tally(transition), None
         for slot, result, details in ended:  # First, so that these rows share one INSERT.
             if isinstance(result, str):
-                turn.log(history.Event.ITEM_COMPLETED, {"index": slot, **details}, result)
+                transition.log(history.Event.ITEM_COMPLETED, {"index": slot, **details}, result)
         for slot, result, _ in ended:
             if isinstance(result, str):
                 succeeded, text = True, result
@@ -145,65 +153,77 @@ class FanOutKind(Kind[F]):
                 failure = msgspec.structs.replace(result, index=slot)
                 succeeded, text = False, self.failure_text(failure)
             kept = text if self.keep(step, tally, succeeded, text) else None
-            parts.end(turn.tx, turn.workflow.id, slot, succeeded, tally.succeeded, kept)
+            parts.end(transition.tx, transition.workflow.id, slot, succeeded, tally.succeeded, kept)
             tally.succeeded, tally.failed = tally.succeeded + succeeded, tally.failed + (not succeeded)
-        return self._proceed(step, turn, tally, failure)
+        return self._proceed(step, transition, tally, failure)
 
-    def _proceed(self, step: F, turn: Turn, tally: Tally, failure: Failure | None) -> Outcome | None:
+    def _proceed(
+        self, step: F, transition: Transition, tally: Tally, failure: Failure | None
+    ) -> Outcome | None:
         try:
-            if turn.workflow.outcome:
+            if transition.workflow.outcome:
                 return None
             quorum = Quorum.of(step.mode, step.quorum, tally.total)
             verdict = quorum.verdict(tally.succeeded, tally.failed - tally.held)
             if verdict is False:
-                return self.give_up(step, turn, tally, failure)
-            self.check_size(step, turn, tally)
+                return self.give_up(step, transition, tally, failure)
+            self.check_size(step, transition, tally)
             if verdict is None:
-                self._release_held(step, turn, tally)
-                self.top_up(step, turn, tally)
+                self._release_held(step, transition, tally)
+                self.top_up(step, transition, tally)
                 return None
             if tally.under_way:
-                _drop_the_rest(turn, tally)
+                _drop_the_rest(transition, tally)
         finally:
-            joins.save(turn.tx, turn.workflow.id, tally)
-        return self.conclude(step, turn, tally)
+            joins.save(transition.tx, transition.workflow.id, tally)
+        return self.conclude(step, transition, tally)
 
-    def _hear_from_child(self, step: F, turn: Turn, child_id: int | None) -> Outcome | None:
-        tx, workflow_id = turn.tx, turn.workflow.id
+    def _hear_from_child(self, step: F, transition: Transition, child_id: int | None) -> Outcome | None:
+        tx, workflow_id = transition.tx, transition.workflow.id
         if child_id is None or not (link := links.find(tx, workflow_id, child_id)) or link.seen:
             return None
-        result = owned.hear(turn, link, _child_definition(step, link))
+        result = owned.hear(transition, link, _child_definition(step, link))
         return (
-            self._parts_ended(step, turn, [(link.slot, result, {"workflow": child_id})]) if result else None
+            self._parts_ended(step, transition, [(link.slot, result, {"workflow": child_id})])
+            if result
+            else None
         )
 
-    def _reopen(self, step: F, turn: Turn, tally: Tally) -> None:
+    def _reopen(self, step: F, transition: Transition, tally: Tally) -> None:
         """After a retry: what has succeeded is kept, and so is what is still running."""
         if Quorum.of(step.mode, step.quorum, tally.total).verdict(tally.succeeded, tally.failed):
             return
-        parts.hold_failed(turn.tx, turn.workflow.id)
-        linked = {link.slot for link in links.of(turn.tx, turn.workflow.id)}
+        parts.hold_failed(transition.tx, transition.workflow.id)
+        linked = {link.slot for link in links.of(transition.tx, transition.workflow.id)}
         again = [
-            slot for slot in parts.unfinished(turn.tx, turn.workflow.id, tally.started) if slot not in linked
+            slot
+            for slot in parts.unfinished(transition.tx, transition.workflow.id, tally.started)
+            if slot not in linked
         ]
-        tally.held, tally.claimed, tally.opened_at = tally.failed, tally.started - len(again), turn.tx.now
-        self.start(step, turn, again)
+        tally.held, tally.claimed, tally.opened_at = (
+            tally.failed,
+            tally.started - len(again),
+            transition.tx.now,
+        )
+        self.start(step, transition, again)
 
-    def _release_held(self, step: F, turn: Turn, tally: Tally) -> None:
+    def _release_held(self, step: F, transition: Transition, tally: Tally) -> None:
         """Run failed parts again. They may be many more than `concurrency` allows at once."""
         if (count := min(tally.held, room_in(step, tally))) <= 0:
             return
-        slots = parts.held(turn.tx, turn.workflow.id, count)
+        slots = parts.held(transition.tx, transition.workflow.id, count)
         for slot in slots:
-            self._forget_failure(turn, tally, slot)
+            self._forget_failure(transition, tally, slot)
         retried = {
-            link.slot for link in links.at(turn.tx, turn.workflow.id, slots) if owned.retry(turn, link)
+            link.slot
+            for link in links.at(transition.tx, transition.workflow.id, slots)
+            if owned.retry(transition, link)
         }
         tally.held, tally.claimed = tally.held - len(slots), tally.claimed - len(slots)
-        self.start(step, turn, [slot for slot in slots if slot not in retried])
+        self.start(step, transition, [slot for slot in slots if slot not in retried])
 
-    def _forget_failure(self, turn: Turn, tally: Tally, slot: int) -> None:
-        parts.reopen(turn.tx, turn.workflow.id, slot)
+    def _forget_failure(self, transition: Transition, tally: Tally, slot: int) -> None:
+        parts.reopen(transition.tx, transition.workflow.id, slot)
         tally.failed -= 1
 
 
@@ -212,8 +232,8 @@ def room_in(step: FanOut, tally: Tally) -> int:
     return (step.concurrency or tally.total) - tally.under_way
 
 
-def _tally(turn: Turn) -> Tally:
-    tally = joins.load(turn.tx, turn.workflow.id)
+def _tally(transition: Transition) -> Tally:
+    tally = joins.load(transition.tx, transition.workflow.id)
     assert tally, "an entered fan-out has a tally"
     return tally
 
@@ -224,16 +244,16 @@ def _child_definition(step: FanOut, link: Link) -> Definition:
     return definition
 
 
-def _drop_the_rest(turn: Turn, tally: Tally) -> None:
+def _drop_the_rest(transition: Transition, tally: Tally) -> None:
     """Settled early. Deleting a running item's job fences its result out."""
     tally.started -= tally.under_way  # They will never be heard of, so a cleanup must not wait for them.
-    for job in jobs.live(turn.tx, turn.workflow.id):
+    for job in jobs.live(transition.tx, transition.workflow.id):
         if job.slot >= 0:
-            jobs.delete(turn.tx, turn.workflow.id, job.slot)
-    for link in links.of(turn.tx, turn.workflow.id):
+            jobs.delete(transition.tx, transition.workflow.id, job.slot)
+    for link in links.of(transition.tx, transition.workflow.id):
         if not link.seen:
-            turn.tell(link.target_id, Role.CANCEL)
-            links.delete(turn.tx, turn.workflow.id, link.target_id)
+            transition.send_command(link.target_id, Role.CANCEL)
+            links.delete(transition.tx, transition.workflow.id, link.target_id)
 
 
 def _out_of_reach(quorum: Quorum, tally: Tally, failure: Failure | None) -> Failure:

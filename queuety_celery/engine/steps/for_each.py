@@ -1,7 +1,7 @@
 """`for_each`: a part for each item of a list.
 
 Items do not flood the broker. A small window of them is due at a time, and claiming one makes the next
-due. So idle workers fill up, while other workflows on the queue still get their turn.
+due. So idle workers fill up, while other workflows on the queue still get their transition.
 """
 
 from collections.abc import Sequence
@@ -12,14 +12,14 @@ from ...codec import Json
 from ...definition.model import Definition, ForEach
 from ...definition.options import ForEachMode
 from ...errors import GuardrailExceeded
-from ...store import joins, parts
-from ...store.jobs import Job, Role
-from ...store.joins import Tally
-from ...store.parts import SHARED
-from ...store.sql import micros
-from ...store.transaction import Transaction
+from ...store.db.sql import micros
+from ...store.db.transaction import Transaction
+from ...store.tables import joins, parts
+from ...store.tables.jobs import Job, Role
+from ...store.tables.joins import Tally
+from ...store.tables.parts import SHARED
 from ..outcomes import Done, Outcome, Returned, Wait
-from ..turn import Snapshot, Turn
+from ..transition import Snapshot, Transition
 from .children import check_payloads, reserve
 from .fan_out import FanOutKind, room_in
 from .kind import accept_output, items_of
@@ -34,81 +34,83 @@ _ENTRY_BYTES = len('{"index":0,"item":,"error":},')
 class ForEachKind(FanOutKind[ForEach]):
     has_window = True
 
-    def open(self, step: ForEach, turn: Turn) -> Tally:
-        items = items_of(turn, step.items_key)
-        if len(items) > (allowed := turn.definition.budget.max_for_each_items):
+    def open(self, step: ForEach, transition: Transition) -> Tally:
+        items = items_of(transition, step.items_key)
+        if len(items) > (allowed := transition.definition.budget.max_for_each_items):
             raise GuardrailExceeded(
                 f"state[{step.items_key!r}] has {len(items):,} items, "
                 f"and max_for_each_items allows {allowed:,}."
             )
         texts = [codec.dumps(item) for item in items]
-        tally = Tally(len(items), opened_at=turn.tx.now)
+        tally = Tally(len(items), opened_at=transition.tx.now)
         if tally.total >= _MANY:  # So many are a backlog from the start.
-            tally.opened_at -= micros(turn.engine.settings.burst_seconds)
-        if not turn.definition.prune_state_after:
-            tally.size = len(codec.dumps({k: v for k, v in turn.state.items() if k != step.result_key}))
+            tally.opened_at -= micros(transition.engine.settings.burst_seconds)
+        if not transition.definition.prune_state_after:
+            tally.size = len(codec.dumps({k: v for k, v in transition.state.items() if k != step.result_key}))
         if step.collect and step.mode in (ForEachMode.ALL, ForEachMode.ALL_SETTLED):
             tally.size += sum(map(len, texts)) + _ENTRY_BYTES * len(texts)
-        self.check_size(step, turn, tally)
-        shared = {key: value for key, value in turn.state.items() if key != step.items_key}
+        self.check_size(step, transition, tally)
+        shared = {key: value for key, value in transition.state.items() if key != step.items_key}
         if step.children():
-            check_payloads(turn, shared, [{"item": item} for item in items])
-            reserve(turn, len(items))
-        parts.add(turn.tx, turn.workflow.id, [(SHARED, codec.dumps(shared)), *enumerate(texts)])
+            check_payloads(transition, shared, [{"item": item} for item in items])
+            reserve(transition, len(items))
+        parts.add(transition.tx, transition.workflow.id, [(SHARED, codec.dumps(shared)), *enumerate(texts)])
         return tally
 
-    def start(self, step: ForEach, turn: Turn, slots: Sequence[int], since: int | None = None) -> None:
+    def start(
+        self, step: ForEach, transition: Transition, slots: Sequence[int], since: int | None = None
+    ) -> None:
         if not isinstance(step.handler, Definition):
             for slot in slots:
-                turn.call(step.handler, Role.ITEM, slot, since=since)
+                transition.call(step.handler, Role.ITEM, slot, since=since)
         elif slots:
-            inputs = parts.inputs(turn.tx, turn.workflow.id, [SHARED, *slots])
+            inputs = parts.inputs(transition.tx, transition.workflow.id, [SHARED, *slots])
             own = {slot: {"item": codec.loads(inputs[slot])} for slot in slots}
-            self.start_children(turn, step.handler, codec.loads(inputs[SHARED]), own)
+            self.start_children(transition, step.handler, codec.loads(inputs[SHARED]), own)
 
-    def top_up(self, step: ForEach, turn: Turn, tally: Tally, window: int = _WINDOW) -> None:
+    def top_up(self, step: ForEach, transition: Transition, tally: Tally, window: int = _WINDOW) -> None:
         room = min(tally.total - tally.started, room_in(step, tally))
         if not isinstance(step.handler, Definition):
-            taken = turn.take(
+            taken = transition.take(
                 step.handler, range(tally.started, tally.started + min(room, _at_once(step, tally)))
             )
             tally.started, tally.claimed = tally.started + taken, tally.claimed + taken
             room = min(room - taken, window - (tally.started - max(tally.claimed, tally.ended)))
         # But for the window, these would have been due since the step began. That is what shows a backlog.
         since = None if step.concurrency else tally.opened_at
-        self.start(step, turn, range(tally.started, tally.started + room), since)
+        self.start(step, transition, range(tally.started, tally.started + room), since)
         tally.started += max(room, 0)
 
-    def claimed(self, step: ForEach, turn: Turn, job: Job, quick: bool) -> None:
+    def claimed(self, step: ForEach, transition: Transition, job: Job, quick: bool) -> None:
         if (
             job.attempts == 1
-            and not turn.workflow.outcome
-            and (tally := joins.load(turn.tx, job.workflow_id))
+            and not transition.workflow.outcome
+            and (tally := joins.load(transition.tx, job.workflow_id))
         ):
             tally.claimed = min(tally.claimed + 1, tally.started)
             running = 0 if quick else max(tally.claimed - tally.ended, 0)
-            self.top_up(step, turn, tally, min(_WINDOW + _PREFETCH * running, _MAX_WINDOW))
-            joins.save(turn.tx, job.workflow_id, tally)
+            self.top_up(step, transition, tally, min(_WINDOW + _PREFETCH * running, _MAX_WINDOW))
+            joins.save(transition.tx, job.workflow_id, tally)
 
     def keep(self, step: ForEach, tally: Tally, succeeded: bool, text: str) -> bool:
         if step.collect if succeeded else step.mode is ForEachMode.ALL_SETTLED:
             tally.size += len(text)
         return step.collect or not succeeded or not tally.succeeded
 
-    def check_size(self, step: ForEach, turn: Turn, tally: Tally) -> None:
-        if step.result_key and tally.size > turn.state_limit:
-            raise _too_large(tally.size, turn)
+    def check_size(self, step: ForEach, transition: Transition, tally: Tally) -> None:
+        if step.result_key and tally.size > transition.state_limit:
+            raise _too_large(tally.size, transition)
 
-    def conclude(self, step: ForEach, turn: Turn, tally: Tally) -> Outcome:
+    def conclude(self, step: ForEach, transition: Transition, tally: Tally) -> Outcome:
         if step.reducer is None:
-            return Done(self._checked(step, turn, tally))
-        turn.call(step.reducer, Role.REDUCER)
+            return Done(self._checked(step, transition, tally))
+        transition.call(step.reducer, Role.REDUCER)
         return Wait()
 
-    def reduced(self, step: ForEach, turn: Turn, event: Returned) -> Done:
-        tally = joins.load(turn.tx, turn.workflow.id) if step.result_key else None
+    def reduced(self, step: ForEach, transition: Transition, event: Returned) -> Done:
+        tally = joins.load(transition.tx, transition.workflow.id) if step.result_key else None
         return Done(
-            (self._checked(step, turn, tally) if tally else {}) | event.value, event.goto, event.details
+            (self._checked(step, transition, tally) if tally else {}) | event.value, event.goto, event.details
         )
 
     def collected(self, step: ForEach, tx: Transaction, workflow_id: int, tally: Tally) -> dict[str, Json]:
@@ -129,11 +131,11 @@ class ForEachKind(FanOutKind[ForEach]):
             return accept_output(value)
         return codec.dumps_within(codec.prepare(value, "output"), limit, "The item's output"), None
 
-    def _checked(self, step: ForEach, turn: Turn, tally: Tally) -> dict[str, Json]:
-        output = self.collected(step, turn.tx, turn.workflow.id, tally)
-        others = {} if turn.definition.prune_state_after else turn.state
-        if (size := len(codec.dumps(others | output))) > turn.state_limit:
-            raise _too_large(size, turn)
+    def _checked(self, step: ForEach, transition: Transition, tally: Tally) -> dict[str, Json]:
+        output = self.collected(step, transition.tx, transition.workflow.id, tally)
+        others = {} if transition.definition.prune_state_after else transition.state
+        if (size := len(codec.dumps(others | output))) > transition.state_limit:
+            raise _too_large(size, transition)
         return output
 
 
@@ -159,8 +161,8 @@ def _outcome(step: ForEach, tx: Transaction, workflow_id: int, tally: Tally) -> 
     return {"mode": step.mode.value, "quorum": step.quorum, **counts, **lists}
 
 
-def _too_large(size: int, turn: Turn) -> GuardrailExceeded:
+def _too_large(size: int, transition: Transition) -> GuardrailExceeded:
     return GuardrailExceeded(
         f"With this step's outcome the state would take at least {size:,} bytes, and max_state_bytes allows "
-        f"{turn.state_limit:,}. Pass collect=False, or a reducer with no result_key."
+        f"{transition.state_limit:,}. Pass collect=False, or a reducer with no result_key."
     )

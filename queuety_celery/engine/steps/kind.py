@@ -8,12 +8,12 @@ from ...codec import MISSING, Json, at_path, is_control_key, prepare, restore
 from ...definition import checks
 from ...definition.model import BaseStep, WaitStep
 from ...errors import StepError, WaitTimeout
-from ...store import workflows
-from ...store.jobs import Job
-from ...store.sql import micros
-from ...store.transaction import Transaction
+from ...store.db.sql import micros
+from ...store.db.transaction import Transaction
+from ...store.tables import workflows
+from ...store.tables.jobs import Job
 from ..outcomes import Done, Event, Outcome
-from ..turn import Snapshot, Turn
+from ..transition import Snapshot, Transition
 
 S = TypeVar("S", bound=BaseStep)
 
@@ -25,26 +25,26 @@ class Kind(ABC, Generic[S]):
     outlasts_its_workflow = False  # Whether it goes on hearing of other workflows after a failure or cancel.
 
     @abstractmethod
-    def enter(self, step: S, turn: Turn) -> Outcome:
+    def enter(self, step: S, transition: Transition) -> Outcome:
         """Begin the step; also after a retry, when what the failed pass left is still there."""
 
-    def resume(self, step: S, turn: Turn, event: Event) -> Outcome | None:
+    def resume(self, step: S, transition: Transition, event: Event) -> Outcome | None:
         """React to an event. None means that nothing has changed."""
         return None
 
-    def stop(self, step: S, turn: Turn) -> None:
+    def stop(self, step: S, transition: Transition) -> None:
         """The workflow has ended for good: stop what the step has started elsewhere."""
         return
 
-    def busy(self, step: S, turn: Turn) -> bool:
+    def busy(self, step: S, transition: Transition) -> bool:
         """Whether any of that is still under way."""
         return False
 
-    def abandon(self, step: S, turn: Turn) -> dict[str, Json] | None:
+    def abandon(self, step: S, transition: Transition) -> dict[str, Json] | None:
         """The part-done output of a step that will not finish, if there is any to compensate."""
         return None
 
-    def leave(self, step: S, turn: Turn) -> None:
+    def leave(self, step: S, transition: Transition) -> None:
         """Clear away the step's working rows: it is over."""
         return
 
@@ -52,7 +52,7 @@ class Kind(ABC, Generic[S]):
         """The fields of the status that this step knows about."""
         return {}
 
-    def claimed(self, step: S, turn: Turn, job: Job, quick: bool) -> None:
+    def claimed(self, step: S, transition: Transition, job: Job, quick: bool) -> None:
         """A worker has claimed one of the step's items."""
         return
 
@@ -86,25 +86,27 @@ def next_step(value: dict[Any, Any]) -> str | None:
     return goto
 
 
-def look_up(turn: Turn, path: str, what: str) -> Any:
+def look_up(transition: Transition, path: str, what: str) -> Any:
     """The value in the state under a key or a dotted path."""
-    key = path if path in turn.state else path.partition(".")[0]
-    value = at_path({key: restore(turn.state[key])}, path) if key in turn.state else MISSING
+    key = path if path in transition.state else path.partition(".")[0]
+    value = at_path({key: restore(transition.state[key])}, path) if key in transition.state else MISSING
     if value is MISSING:
-        raise StepError(f"The state has no {path!r} ({what}). Its keys are: {checks.listing(turn.state)}.")
+        raise StepError(
+            f"The state has no {path!r} ({what}). Its keys are: {checks.listing(transition.state)}."
+        )
     return value
 
 
-def items_of(turn: Turn, key: str) -> list[Json]:
-    if not isinstance(items := turn.state.get(key), list):
-        found = look_up(turn, key, "items_key")
-        where = "a list" if key in turn.state else "a list at the top level of the state"
+def items_of(transition: Transition, key: str) -> list[Json]:
+    if not isinstance(items := transition.state.get(key), list):
+        found = look_up(transition, key, "items_key")
+        where = "a list" if key in transition.state else "a list at the top level of the state"
         raise StepError(f"state[{key!r}] must be {where}, not {type(found).__name__}.")
     return items
 
 
-def time_limit(step: WaitStep, turn: Turn) -> int | None:
-    return None if step.timeout is None else turn.tx.now + micros(step.timeout)
+def time_limit(step: WaitStep, transition: Transition) -> int | None:
+    return None if step.timeout is None else transition.tx.now + micros(step.timeout)
 
 
 def time_out(step: WaitStep, awaited: str) -> Done:

@@ -3,29 +3,38 @@
 from ... import codec
 from ...definition.model import Definition
 from ...errors import Failure
-from ...store import links, workflows
-from ...store.jobs import Role
-from ...store.links import Link
-from ...store.workflows import Standing, Workflow, WorkflowStatus
-from ..turn import Turn
+from ...store.tables import links, workflows
+from ...store.tables.jobs import Role
+from ...store.tables.links import Link
+from ...store.tables.workflows import Standing, Workflow, WorkflowStatus
+from ..transition import Transition
 from .children import explain
 
 
-def hear(turn: Turn, link: Link, definition: Definition) -> str | Failure | None:
+def hear(transition: Transition, link: Link, definition: Definition) -> str | Failure | None:
     """The keys that a child wrote, or why it failed; or None while there is more to come from it."""
-    tx, parent = turn.tx, turn.workflow
+    tx, parent = transition.tx, transition.workflow
     child, state = workflows.states(tx, [link.target_id])[link.target_id]
-    if turn.ended_for_good and not child.outcome:  # It may have been retried since `stop` saw it failed.
-        turn.tell(child.id, Role.CANCEL)
+    if (
+        transition.ended_for_good and not child.outcome
+    ):  # It may have been retried since `stop` saw it failed.
+        transition.send_command(child.id, Role.CANCEL)
     if not child.outcome or child.cleanup in ("draining", "running"):
         return None
     if child.retries < link.retries and (child.outcome is WorkflowStatus.FAILED or _half_undone(child)):
         return None  # The retry that we asked for has not reached it yet.
-    if turn.ended_for_good and _half_undone(child):
+    if transition.ended_for_good and _half_undone(child):
         why = f"The cleanup of workflow {child.id} failed with {child.cleanup_error}"
-        parent.cleanup, parent.cleanup_error = "failed", Failure("WorkflowFailed", why, step=turn.step.name)
+        parent.cleanup, parent.cleanup_error = (
+            "failed",
+            Failure("WorkflowFailed", why, step=transition.step.name),
+        )
         return None
-    if turn.ended_for_good and child.outcome is WorkflowStatus.FAILED and _cancels_failed(turn, definition):
+    if (
+        transition.ended_for_good
+        and child.outcome is WorkflowStatus.FAILED
+        and _cancels_failed(transition, definition)
+    ):
         return None
     # A last step that succeeded after the cancel, and was not undone, has still done the child's work.
     finished = child.position == len(definition.steps) and child.compensations_left is None
@@ -37,37 +46,41 @@ def hear(turn: Turn, link: Link, definition: Definition) -> str | Failure | None
     return codec.dumps({key: values[key] for key in child.written or ()})
 
 
-def stop(turn: Turn, link: Link, definition: Definition, child: Standing) -> None:
+def stop(transition: Transition, link: Link, definition: Definition, child: Standing) -> None:
     """Have a child end and undo its steps, and make sure of hearing from it once more."""
-    resumed = child.cleanup == "failed" and _half_undone(_record(turn, child.id))
-    links.update(turn.tx, turn.workflow.id, Link(child.id, link.slot, None, child.retries + resumed))
+    resumed = child.cleanup == "failed" and _half_undone(_record(transition, child.id))
+    links.update(
+        transition.tx, transition.workflow.id, Link(child.id, link.slot, None, child.retries + resumed)
+    )
     if resumed:
-        turn.tell(child.id, Role.RETRY)
-    if not child.outcome or _cancels_failed(turn, definition):
-        turn.tell(child.id, Role.CANCEL)
+        transition.send_command(child.id, Role.RETRY)
+    if not child.outcome or _cancels_failed(transition, definition):
+        transition.send_command(child.id, Role.CANCEL)
     if child.outcome:
-        turn.wake(subject=child.id)
+        transition.wake(subject=child.id)
 
 
-def retry(turn: Turn, link: Link) -> bool:
+def retry(transition: Transition, link: Link) -> bool:
     """Have a child go on from where it failed. One that was cancelled or undone must start afresh."""
-    child = _record(turn, link.target_id)
+    child = _record(transition, link.target_id)
     over = child and (child.outcome is WorkflowStatus.CANCELLED or child.compensations_left is not None)
     cleaning_up = child and child.cleanup in ("draining", "running")
     if not child or (over and not cleaning_up and not _half_undone(child)):
-        links.delete(turn.tx, turn.workflow.id, link.target_id)
+        links.delete(transition.tx, transition.workflow.id, link.target_id)
         return False
     stuck = _half_undone(child) or (child.outcome is WorkflowStatus.FAILED and not cleaning_up)
-    links.update(turn.tx, turn.workflow.id, Link(child.id, link.slot, None, child.retries + stuck))
+    links.update(
+        transition.tx, transition.workflow.id, Link(child.id, link.slot, None, child.retries + stuck)
+    )
     if stuck:
-        turn.tell(child.id, Role.RETRY)
+        transition.send_command(child.id, Role.RETRY)
     else:  # Somebody has retried it already, and it may have finished since.
-        turn.wake(subject=child.id)
+        transition.wake(subject=child.id)
     return True
 
 
-def _record(turn: Turn, child_id: int) -> Workflow | None:
-    loaded = workflows.load(turn.tx, child_id, lock=False)
+def _record(transition: Transition, child_id: int) -> Workflow | None:
+    loaded = workflows.load(transition.tx, child_id, lock=False)
     return loaded.workflow if loaded else None
 
 
@@ -75,9 +88,9 @@ def _half_undone(child: Workflow | None) -> bool:
     return child is not None and child.half_undone
 
 
-def _cancels_failed(turn: Turn, definition: Definition) -> bool:
+def _cancels_failed(transition: Transition, definition: Definition) -> bool:
     """A child that has failed stays so, unless only a cancel would undo its steps or its parent had one."""
-    if turn.workflow.outcome is WorkflowStatus.CANCELLED:
+    if transition.workflow.outcome is WorkflowStatus.CANCELLED:
         return True
     undoes_itself = definition.compensate_on_failure and definition.has_compensations
     return not undoes_itself and any(member.has_compensations for member in definition.family.values())

@@ -9,37 +9,39 @@ from ... import codec
 from ...codec import Json
 from ...definition.model import Definition, Parallel
 from ...errors import Failure, StepError
-from ...store import parts
-from ...store.jobs import Job, Role
-from ...store.joins import Tally
-from ...store.transaction import Transaction
+from ...store.db.transaction import Transaction
+from ...store.tables import parts
+from ...store.tables.jobs import Job, Role
+from ...store.tables.joins import Tally
 from ..outcomes import Done, Fail, Outcome
-from ..turn import Turn
+from ..transition import Transition
 from .children import reserve
 from .fan_out import FanOutKind
 from .kind import accept_output
 
 
 class ParallelKind(FanOutKind[Parallel]):
-    def open(self, step: Parallel, turn: Turn) -> Tally:
-        reserve(turn, len(step.children()))
-        parts.add(turn.tx, turn.workflow.id, ((slot, "null") for slot in range(len(step.branches))))
+    def open(self, step: Parallel, transition: Transition) -> Tally:
+        reserve(transition, len(step.children()))
+        parts.add(
+            transition.tx, transition.workflow.id, ((slot, "null") for slot in range(len(step.branches)))
+        )
         return Tally(len(step.branches))
 
-    def start(self, step: Parallel, turn: Turn, slots: Sequence[int]) -> None:
+    def start(self, step: Parallel, transition: Transition, slots: Sequence[int]) -> None:
         for slot in slots:
             if isinstance(branch := step.branches[slot], Definition):
-                self.start_children(turn, branch, turn.state, {slot: {}})
+                self.start_children(transition, branch, transition.state, {slot: {}})
             else:
-                turn.call(branch, Role.ITEM, slot)
+                transition.call(branch, Role.ITEM, slot)
 
-    def top_up(self, step: Parallel, turn: Turn, tally: Tally) -> None:
+    def top_up(self, step: Parallel, transition: Transition, tally: Tally) -> None:
         # All at once: a branch on a busy queue must not hold up the others.
-        self.start(step, turn, range(tally.started, tally.total))
+        self.start(step, transition, range(tally.started, tally.total))
         tally.started = tally.total
 
-    def conclude(self, step: Parallel, turn: Turn, tally: Tally) -> Outcome:
-        return Done(self.collected(step, turn.tx, turn.workflow.id, tally))
+    def conclude(self, step: Parallel, transition: Transition, tally: Tally) -> Outcome:
+        return Done(self.collected(step, transition.tx, transition.workflow.id, tally))
 
     def collected(self, step: Parallel, tx: Transaction, workflow_id: int, tally: Tally) -> dict[str, Json]:
         outputs = [codec.loads(part.output) for part in parts.results(tx, workflow_id) if part.succeeded]
@@ -51,12 +53,16 @@ class ParallelKind(FanOutKind[Parallel]):
     def failure_text(self, failure: Failure) -> str:
         return codec.dumps(msgspec.to_builtins(failure))
 
-    def give_up(self, step: Parallel, turn: Turn, tally: Tally, failure: Failure | None) -> Fail | None:
+    def give_up(
+        self, step: Parallel, transition: Transition, tally: Tally, failure: Failure | None
+    ) -> Fail | None:
         if not step.gather_key:
-            return super().give_up(step, turn, tally, failure)
+            return super().give_up(step, transition, tally, failure)
         if tally.under_way:
             return None
-        first = next(part for part in parts.results(turn.tx, turn.workflow.id) if not part.succeeded)
+        first = next(
+            part for part in parts.results(transition.tx, transition.workflow.id) if not part.succeeded
+        )
         return Fail(msgspec.convert(codec.loads(first.output), Failure))
 
     def accept(self, step: Parallel, job: Job, value: Any, limit: int) -> tuple[Json, str | None]:

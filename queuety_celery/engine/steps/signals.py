@@ -6,33 +6,33 @@ from ... import codec
 from ...definition import checks
 from ...definition.model import ANSWERS, APPROVED, SignalWait
 from ...errors import Rejected
-from ...store import signals
-from ...store.signals import Signal
-from ...store.transaction import Transaction
-from ...store.workflows import Waiting, Workflow
+from ...store.db.transaction import Transaction
+from ...store.tables import signals
+from ...store.tables.signals import Signal
+from ...store.tables.workflows import Waiting, Workflow
 from ..outcomes import Done, Event, Outcome, Wait
 from ..quorum import Quorum
-from ..turn import Snapshot, Turn
+from ..transition import Snapshot, Transition
 from .kind import Kind, look_up, time_limit, time_out
 
 
 class SignalKind(Kind[SignalWait]):
-    def enter(self, step: SignalWait, turn: Turn) -> Outcome:
+    def enter(self, step: SignalWait, transition: Transition) -> Outcome:
         correlation = None
         if step.correlation_key:
             correlation = codec.dumps(
-                codec.prepare(look_up(turn, step.correlation_key, "correlation_key"), "state")
+                codec.prepare(look_up(transition, step.correlation_key, "correlation_key"), "state")
             )
-        waiting = Waiting("signal", time_limit(step, turn), correlation)
+        waiting = Waiting("signal", time_limit(step, transition), correlation)
         # One that is there already is in time, whatever the limit.
-        return _take(step, turn, Waiting("signal", None, correlation)) or Wait(waiting)
+        return _take(step, transition, Waiting("signal", None, correlation)) or Wait(waiting)
 
-    def resume(self, step: SignalWait, turn: Turn, event: Event) -> Outcome | None:
-        waiting = turn.workflow.waiting
+    def resume(self, step: SignalWait, transition: Transition, event: Event) -> Outcome | None:
+        waiting = transition.workflow.waiting
         assert waiting
-        if done := _take(step, turn, waiting):
+        if done := _take(step, transition, waiting):
             return done
-        if waiting.until and waiting.over(turn.tx.now):
+        if waiting.until and waiting.over(transition.tx.now):
             return time_out(step, f"the signal {checks.listing(step.signals)}")
         return None
 
@@ -93,14 +93,14 @@ def _same(one: Any, other: Any) -> bool:
     return bool(one == other) and isinstance(one, bool) == isinstance(other, bool)
 
 
-def _take(step: SignalWait, turn: Turn, waiting: Waiting) -> Done | None:
-    matched = matches(step, turn.workflow, waiting, turn.tx)
+def _take(step: SignalWait, transition: Transition, waiting: Waiting) -> Done | None:
+    matched = matches(step, transition.workflow, waiting, transition.tx)
     if not satisfied(step, matched):
         return None
     taken = matched[: _quorum(step).need]
     for signal in taken:
-        signals.consume(turn.tx, signal)
-        turn.workflow.answered |= signal.name in ANSWERS
+        signals.consume(transition.tx, signal)
+        transition.workflow.answered |= signal.name in ANSWERS
     return Done(_output(step, taken), details={"signals": [signal.name for signal in taken]})
 
 

@@ -4,7 +4,7 @@ from ... import codec
 from ...definition.model import Start
 from ...errors import StepError
 from ..outcomes import Done, Outcome
-from ..turn import Turn
+from ..transition import Transition
 from .children import Payload, check_payloads, reserve, start_children
 from .kind import Kind, items_of
 
@@ -12,26 +12,28 @@ _WIDEST_ID = 10**12
 
 
 class StartKind(Kind[Start]):
-    def enter(self, step: Start, turn: Turn) -> Outcome:
-        items = [{}] if step.items_key is None else items_of(turn, step.items_key)
+    def enter(self, step: Start, transition: Transition) -> Outcome:
+        items = [{}] if step.items_key is None else items_of(transition, step.items_key)
         own = [_payload(step, index, item) for index, item in enumerate(items)]
         # Whatever could fail the step is checked first: a retry must not start the children again.
-        turn.fitted(turn.state | {step.result_key: [_WIDEST_ID] * len(own)})
-        check_payloads(turn, inherited := _inherited(step, turn), own)
-        reserve(turn, len(own))
-        ids = start_children(turn, step.workflow, inherited, own)
+        transition.fitted(transition.state | {step.result_key: [_WIDEST_ID] * len(own)})
+        check_payloads(transition, inherited := _inherited(step, transition), own)
+        reserve(transition, len(own))
+        ids = start_children(transition, step.workflow, inherited, own)
         if not step.group_key:
             return Done({step.result_key: ids})
-        group = turn.workflow.id, min(ids, default=0), max(ids, default=0), len(ids)
-        turn.workflow.groups[step.group_key] = group
+        group = transition.workflow.id, min(ids, default=0), max(ids, default=0), len(ids)
+        transition.workflow.groups[step.group_key] = group
         return Done({step.result_key: ids}, details={"groups": {step.group_key: group}})
 
 
-def _inherited(step: Start, turn: Turn) -> Payload:
+def _inherited(step: Start, transition: Transition) -> Payload:
     if isinstance(step.inherit_state, tuple):
-        return {key: turn.state[key] for key in step.inherit_state if key in turn.state}
+        return {key: transition.state[key] for key in step.inherit_state if key in transition.state}
     left_out = (step.items_key, step.result_key)
-    return {key: value for key, value in turn.state.items() if step.inherit_state and key not in left_out}
+    return {
+        key: value for key, value in transition.state.items() if step.inherit_state and key not in left_out
+    }
 
 
 def _payload(step: Start, index: int, item: codec.Json) -> Payload:

@@ -1,0 +1,1 @@
+"""What callers do: dispatch, signal, steer, fork and purge."""

@@ -1,0 +1,78 @@
+"""Dispatching workflows on a caller's behalf, in a transaction of our own or in theirs."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, TypeVar
+
+from .. import codec
+from ..codec import Json
+from ..definition.model import Definition
+from ..engine.core import Engine
+from ..engine.start import new_workflow, start
+from ..errors import IdempotencyConflict
+from ..store.db.transaction import Transaction
+from ..store.tables import definitions, keys
+from ..store.tables.keys import Key
+
+T = TypeVar("T")
+
+
+def dispatch(
+    engine: Engine, definition: Definition, payload: object, key: str | None, connection: Any
+) -> int:
+    state = codec.prepare_payload(payload)
+    return _transact(
+        engine, definition, connection, lambda tx: _start_once(engine, tx, definition, state, key)
+    )
+
+
+def dispatch_many(
+    engine: Engine, definition: Definition, payloads: Iterable[object], connection: Any
+) -> list[int]:
+    states = [codec.prepare_payload(payload, f"payloads[{index}]") for index, payload in enumerate(payloads)]
+
+    def start_all(tx: Transaction) -> list[int]:
+        return start(engine, tx, definition, ((new_workflow(definition, state), state) for state in states))
+
+    return _transact(engine, definition, connection, start_all)
+
+
+def _transact(engine: Engine, definition: Definition, connection: Any, work: Callable[[Transaction], T]) -> T:
+    if not engine.shares_transaction(connection):
+        engine.definitions.store(definition)
+        return engine.database.transact(partial(_mark_dispatched, work))
+    if not engine.database.dialect.sqlite:
+        engine.definitions.store(definition)
+        return engine.borrower.transact(connection, work)
+
+    def with_definition(tx: Transaction) -> T:  # The caller may hold SQLite's one write lock.
+        definitions.insert(tx, definition)
+        return work(tx)
+
+    return engine.borrower.transact(connection, with_definition)
+
+
+def _mark_dispatched(work: Callable[[Transaction], T], tx: Transaction) -> T:
+    result = work(tx)
+    tx.hints = [hint._replace(dispatched=True) for hint in tx.hints]
+    return result
+
+
+def _start_once(
+    engine: Engine, tx: Transaction, definition: Definition, state: dict[str, Json], key: str | None
+) -> int:
+    workflow = new_workflow(definition, state)
+    if key is None:
+        return start(engine, tx, definition, [(workflow, state)])[0]
+    scoped, digest = Key.of_dispatch(key, definition.name), codec.digest(state)
+    if use := keys.take(tx, scoped, digest):
+        if use.digest != digest:
+            raise IdempotencyConflict(
+                f"The idempotency key {key!r} already started workflow {use.workflow_id}, with another "
+                "payload. Use a new key for new work.",
+                use.workflow_id,
+            )
+        return use.workflow_id
+    workflow.idempotency_key = key
+    keys.assign(tx, scoped, start(engine, tx, definition, [(workflow, state)])[0])
+    return workflow.id

@@ -1,0 +1,33 @@
+"""Starting a new workflow from where an earlier one once stood."""
+
+from typing import Any
+
+from .. import codec
+from ..codec import Json
+from ..engine import replay
+from ..engine.core import Engine
+from ..engine.start import new_workflow, start
+from ..engine.transition import Snapshot
+from ..store.db.transaction import Transaction
+from ..store.tables.history import Entry
+
+
+def fork(engine: Engine, workflow_id: int, at_step: str | int, changes: object) -> int:
+    overrides = codec.prepare_payload(changes, "state")
+
+    def read(tx: Transaction) -> tuple[Snapshot, tuple[Entry, dict[str, Json], dict[str, Any]]]:
+        return (original := Snapshot.load(engine, tx, workflow_id)), replay.after(tx, original, at_step)
+
+    original, (entry, state, groups) = engine.database.read(read)
+    definition, goto = original.definition, entry.details.get("goto")
+
+    def insert(tx: Transaction) -> int:
+        workflow = new_workflow(definition, {})
+        workflow.position = definition.positions[goto] if goto else (entry.position or 0) + 1
+        workflow.groups, workflow.forked_from = groups, workflow_id
+        if definition.prune_state_after:
+            workflow.payload_keys = [*original.workflow.payload_keys, *overrides]
+            workflow.recent_keys = [[key for key in state if key not in workflow.payload_keys]]
+        return start(engine, tx, definition, [(workflow, state | overrides)])[0]
+
+    return engine.database.transact(insert)

@@ -1,0 +1,1 @@
+"""What callers read. Nothing here writes."""

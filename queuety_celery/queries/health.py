@@ -1,0 +1,38 @@
+"""How the installation as a whole is doing."""
+
+from dataclasses import dataclass
+
+from ..engine.core import Engine
+from ..store.db.sql import micros
+from ..store.db.transaction import Transaction
+from ..store.tables import reconciler_runs, stats
+from ..store.tables.stats import Backlog
+from .status import status
+
+
+@dataclass(frozen=True, kw_only=True)
+class Health:
+    database: str  # Its address, with no password.
+    server: dict[str, object]
+    backlogs: list[Backlog]
+    reconciler_age: float | None  # Seconds since its last pass.
+    reconciled_by_beat: bool
+    unknown_handlers: list[str]
+    failed_cleanups: list[int]  # Their workflows' ids, newest first.
+
+
+def health(engine: Engine, tx: Transaction) -> Health:
+    last = reconciler_runs.last(tx)
+    stranded = stats.left_for_other_workers(tx, micros(2 * engine.settings.reconcile_seconds + 60))
+    workflows = [status(engine, tx, workflow_id) for workflow_id in stranded]
+    return Health(
+        database=engine.database.address,
+        server=stats.server_variables(tx),
+        backlogs=stats.backlogs(tx),
+        reconciler_age=last.age if last else None,
+        reconciled_by_beat=bool(last and last.by_beat),
+        failed_cleanups=stats.failed_cleanups(tx),
+        unknown_handlers=sorted(
+            {name for each in workflows if each.wait_type == "handler" for name in each.waiting_for}
+        ),
+    )

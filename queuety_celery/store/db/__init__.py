@@ -1,0 +1,1 @@
+"""Connections, transactions, and what to do when they fail."""

@@ -1,0 +1,157 @@
+"""The connection pools, and how each session is set up."""
+
+import atexit
+import math
+import os
+import shutil
+import tempfile
+import weakref
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from pymysql.constants import CLIENT
+from sqlalchemy import URL, Engine, PoolProxiedConnection, create_engine, event, exc, make_url
+
+from ...errors import ConfigurationError
+from ...settings import Settings
+
+_EXAMPLE = "such as mysql://user:password@host/database or sqlite:///flows.db"
+_LOCK_WAIT_SECONDS = 5
+_sqlite_pools: weakref.WeakSet["Pools"] = weakref.WeakSet()
+
+
+def parse_url(given: str | None) -> URL:
+    if not given:
+        raise ConfigurationError(
+            "No database_url is set. Pass database_url= to Queuety, or set QUEUETY_DATABASE_URL, or put "
+            f"queuety_database_url in Celery's configuration: a URL {_EXAMPLE}. "
+            "The queuety command finds your app's settings through -A."
+        )
+    try:
+        url = make_url(given)
+    except (exc.ArgumentError, ValueError):
+        raise ConfigurationError(f"database_url cannot be parsed. Give a URL {_EXAMPLE}.") from None
+    if "@" in (url.host or ""):  # The rest of the password would be shown as the host.
+        raise ConfigurationError("The password in database_url has an '@'. Write it as %40.")
+    backend, _, driver = url.drivername.partition("+")
+    if backend == "sqlite" and driver in ("", "pysqlite"):
+        return url.set(database=_scratch_file() if url.database in (None, "", ":memory:") else url.database)
+    if backend not in ("mysql", "mariadb") or driver not in ("", "pymysql", "mysqldb"):
+        raise ConfigurationError(
+            f"database_url names {url.drivername}, but only MySQL and MariaDB (through pymysql or mysqldb) "
+            f"and SQLite are supported. Give a URL {_EXAMPLE}."
+        )
+    if not url.database:
+        raise ConfigurationError(f"database_url names no database. Give a URL {_EXAMPLE}.")
+    return url.set(drivername=f"mysql+{driver or 'pymysql'}").update_query_dict({"charset": "utf8mb4"})
+
+
+def _scratch_file() -> str:
+    """An in-memory database belongs to one connection, and we need several."""
+    folder = tempfile.mkdtemp(prefix="queuety-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return os.path.join(folder, "flows.db")
+
+
+class Lender:
+    """Keeps the last connection at hand: a trip through the pool is a twelfth of a step's Python."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._at_hand: list[PoolProxiedConnection] = []
+
+    def take(self) -> PoolProxiedConnection:
+        try:
+            return self._at_hand.pop()
+        except IndexError:
+            return self._engine.raw_connection()
+
+    def give_back(self, pooled: PoolProxiedConnection) -> None:
+        if pooled.is_valid and not self._at_hand:
+            self._at_hand.append(pooled)
+        else:
+            pooled.close()
+
+    def dispose(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self._at_hand.pop().close()
+        self._engine.dispose()
+
+
+@dataclass(eq=False)
+class Pools:
+    transactions: Lender
+    leases: Lender  # Apart, so that a busy process can still renew its leases.
+    handlers: Engine  # Runs users' SQL and our DDL: one statement at a time, and no time limit.
+
+    def close(self) -> None:
+        for engine in (self.transactions, self.leases, self.handlers):
+            engine.dispose()
+
+
+def open_pools(url: URL, settings: Settings) -> Pools:
+    if url.get_backend_name() == "sqlite":
+        _sqlite_pools.add(pools := Pools(Lender(_sqlite(url)), Lender(_sqlite(url)), _sqlite(url)))
+        return pools
+    try:
+        return Pools(
+            Lender(_batching(url, settings, size=10)),
+            Lender(_batching(url, settings, size=1)),
+            _mysql(url, {}, pool_size=2, max_overflow=-1, pool_pre_ping=True),
+        )
+    except ImportError as error:
+        raise ConfigurationError(
+            f"{error}. Install mysqlclient, or use a mysql:// URL for PyMySQL."
+        ) from None
+
+
+def _mysql(url: URL, timeouts: dict[str, int], **pool: Any) -> Engine:
+    defaults = {name: str(value) for name, value in ({"connect_timeout": 5} | timeouts).items()}
+    url = url.set(query={**defaults, **url.query})
+    # Given text, PyMySQL would send latin1. Other clients, and so the account, have the password in UTF-8.
+    login = {"password": url.password.encode()} if url.password and url.get_driver_name() == "pymysql" else {}
+    return create_engine(
+        url, connect_args=login, isolation_level="READ COMMITTED", pool_use_lifo=True, **pool
+    )
+
+
+def _batching(url: URL, settings: Settings, size: int) -> Engine:
+    flags = int(str(url.query.get("client_flag", 0))) | CLIENT.MULTI_STATEMENTS
+    engine = _mysql(
+        url.update_query_dict({"client_flag": str(flags)}),
+        {"read_timeout": 20, "write_timeout": 20},
+        pool_size=size,
+        max_overflow=0,
+        pool_reset_on_return=None,
+    )
+
+    @event.listens_for(engine, "connect")
+    def set_up(connection: Any, _: object) -> None:
+        # A process frozen inside a transaction must not keep its locks for much longer than its lease.
+        idle = "idle_transaction_timeout" if "MariaDB" in connection.get_server_info() else "wait_timeout"
+        connection.cursor().execute(
+            f"SET SESSION {idle} = {max(math.ceil(settings.lease_seconds), 5)}, "
+            f"innodb_lock_wait_timeout = {_LOCK_WAIT_SECONDS}, lock_wait_timeout = {_LOCK_WAIT_SECONDS}, "
+            "sql_mode = 'STRICT_ALL_TABLES'"
+        )
+
+    return engine
+
+
+def _sqlite(url: URL) -> Engine:
+    arguments = {"isolation_level": None, "check_same_thread": False, "timeout": _LOCK_WAIT_SECONDS}
+    engine = create_engine(url, connect_args=arguments, max_overflow=-1)
+    event.listen(engine, "connect", lambda connection, _: connection.execute("PRAGMA journal_mode = WAL"))
+    return engine
+
+
+def _close_sqlite() -> None:
+    """SQLite tracks its file locks per process, so a child must inherit no open connection."""
+    for pools in list(_sqlite_pools):
+        pools.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_close_sqlite)

@@ -1,0 +1,121 @@
+"""The transaction behind `current_step().connection`, which the step's boundary joins."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NoReturn, TypeVar
+
+from sqlalchemy import Connection, event
+from sqlalchemy.engine import ExceptionContext
+
+from ...errors import StepError
+from ..tables import history
+from . import sessions
+from .database import FOR_EVER, Database
+from .faults import Fault, classify
+from .sql import Sql
+from .transaction import Transaction
+
+T = TypeVar("T")
+
+_BEGIN_WRITING = Sql("BEGIN IMMEDIATE")
+_SAVEPOINT = Sql("SAVEPOINT queuety_step")
+_RELEASE = Sql("RELEASE SAVEPOINT queuety_step")
+
+
+class WritesLost(Exception):
+    """A database fault took the handler's writes with it, so the handler must run again."""
+
+
+class StepConnection(Connection):
+    faulted = False
+
+    def commit(self) -> NoReturn:
+        raise StepError(
+            "current_step().connection cannot be committed or rolled back: its writes commit with the "
+            "step's result. Return to commit, raise to roll back, or use begin_nested()."
+        )
+
+    rollback = commit
+
+    def close(self) -> None:
+        """The step closes it. So `with current_step().connection as connection:` loses nothing."""
+
+
+def _note_fault(context: ExceptionContext) -> None:
+    passing = classify(context.original_exception) in (Fault.CONTENTION, Fault.AWAY)
+    if passing and isinstance(context.connection, StepConnection):
+        context.connection.faulted = True
+
+
+class StepTransaction:
+    def __init__(self, database: Database, token: int | None) -> None:
+        self._database = database
+        self._token = token
+        database.persist(self._open, FOR_EVER)
+
+    def _open(self) -> None:
+        engine = self._database.pools.get().handlers
+        if not event.contains(engine, "handle_error", _note_fault):
+            event.listen(engine, "handle_error", _note_fault)
+        self.connection = StepConnection(engine)
+        try:
+            self.connection.begin()
+            self.driver_connection: Any = self.connection.connection.dbapi_connection
+            tx = self._database.join(self.driver_connection)
+            if tx.dialect.sqlite:
+                tx.run(_BEGIN_WRITING)
+            # A handler may swallow a deadlock, which rolled everything back. This savepoint goes with it.
+            tx.run(_SAVEPOINT)
+            sessions.mark(tx, self._token, held=True)
+            tx.flush()
+        except BaseException:
+            self.discard()
+            raise
+        event.listen(self.connection, "commit", StepConnection.commit)
+
+    @property
+    def faulted(self) -> bool:
+        return self.connection.faulted
+
+    def commit(self, boundary: Callable[[Transaction], T]) -> T:
+        """Commit the handler's writes together with `boundary`, or neither. Then send the hints."""
+        tx = self._join()
+        try:
+            result = boundary(tx)
+            tx.commit()
+        except Exception as error:
+            self.discard()
+            if not (fault := classify(error)):
+                raise
+            in_doubt = tx.committing and fault is Fault.AWAY
+            if not (
+                in_doubt and self._database.transact(lambda new: history.shows(new, tx), patience=FOR_EVER)
+            ):
+                raise WritesLost(str(error)) from error
+        else:
+            with suppress(Exception):  # It has committed. If this fails, `discard` drops the connection.
+                sessions.mark(tx, self._token, held=False)
+                Connection.close(self.connection)
+            self.discard()
+        self._database.send_hints(tx.hints)
+        return result
+
+    def _join(self) -> Transaction:
+        try:
+            tx = self._database.join(self.driver_connection)
+            tx.count(_RELEASE)
+        except Exception as error:
+            self.discard()
+            if self.faulted or classify(error):
+                raise WritesLost(str(error)) from error
+            raise StepError(
+                "The transaction of current_step().connection ended inside the handler, so its writes were "
+                "not tied to the step. Do not run DDL, COMMIT or ROLLBACK on it."
+            ) from error
+        return tx
+
+    def discard(self) -> None:
+        """Roll back by hanging up, which works in whatever state the handler left the connection."""
+        if not self.connection.closed:
+            self.connection.invalidate()
+            Connection.close(self.connection)

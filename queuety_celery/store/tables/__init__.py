@@ -1,0 +1,1 @@
+"""The statements, in a module for each table."""

@@ -1,0 +1,151 @@
+"""The history: what happened to each workflow, in order. Earlier states are folded from it."""
+
+from collections.abc import Iterator
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+from ... import codec
+from ..db.sql import Sql, pack, unpack
+from ..db.transaction import Transaction
+
+
+class Event(StrEnum):
+    STARTED = "started"
+    STEP_COMPLETED = "step_completed"
+    ITEM_COMPLETED = "item_completed"
+    ATTEMPT_FAILED = "attempt_failed"
+    POSTPONED = "postponed"
+    LEASE_LOST = "lease_lost"
+    WAITING = "waiting"
+    SIGNAL = "signal"
+    PAUSED = "paused"
+    RESUMED = "resumed"
+    RETRIED = "retried"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    COMPENSATED = "compensated"
+    HOOK_COMPLETED = "hook_completed"
+    CLEANUP_FAILED = "cleanup_failed"
+
+
+class Entry(NamedTuple):
+    id: int
+    at: int
+    event: Event
+    position: int | None
+    visit: int | None
+    details: dict[str, Any]
+    data: str | None
+
+
+_APPEND = Sql(
+    """
+    INSERT INTO {history} (workflow_id, transaction_id, happened_at, event, position, visit, details, data)
+    VALUES (:workflow_id, :transaction_id, {now}, :event, :position, :visit, :details, :data)
+""",
+    merges=True,
+)
+_SIZES = Sql("""
+    SELECT id, LENGTH(data) FROM {history}
+    WHERE workflow_id = :workflow_id AND id > :after
+      AND (:everything OR event IN ('started', 'step_completed'))
+    ORDER BY id LIMIT :limit
+""")
+_SIZES_BACKWARDS = Sql("""
+    SELECT id, LENGTH(data) FROM {history} WHERE workflow_id = :workflow_id AND (:after = 0 OR id < :after)
+    ORDER BY id DESC LIMIT :limit
+""")
+_COUNTS = Sql("""
+    SELECT position, event, COUNT(*) FROM {history}
+    WHERE workflow_id = :workflow_id AND event IN ('step_completed', 'compensated') GROUP BY position, event
+""")
+_ENTRIES = Sql("""
+    SELECT id, happened_at, event, position, visit, details, data FROM {history}
+    WHERE id IN [ids] ORDER BY id
+""")
+_LOCK_WORKFLOW = Sql("SELECT 1 FROM {workflows} WHERE id = :workflow_id {for_update}")
+_WRITTEN_BY = Sql(
+    "SELECT 1 FROM {history} WHERE workflow_id = :workflow_id AND transaction_id = :transaction_id LIMIT 1"
+)
+_COMMITTED = Sql(
+    "SELECT transaction_id FROM {history} WHERE workflow_id IN [workflows] AND transaction_id IN [ids]"
+)
+_PAGE_BYTES = 16 * 2**20
+
+
+def append(
+    tx: Transaction,
+    workflow_id: int,
+    event: Event,
+    position: int | None = None,
+    visit: int | None = None,
+    details: dict[str, Any] | None = None,
+    data: str | None = None,
+) -> None:
+    tx.witness = tx.witness or workflow_id
+    tx.run(
+        _APPEND,
+        workflow_id=workflow_id,
+        transaction_id=tx.id,
+        event=event.value,
+        position=position,
+        visit=visit,
+        details=codec.dumps(details) if details else None,
+        data=data and pack(data),
+    )
+
+
+def page(
+    tx: Transaction,
+    workflow_id: int,
+    after: int,
+    limit: int,
+    *,
+    everything: bool = True,
+    newest_first: bool = False,
+) -> list[Entry]:
+    """The next entries: at least one if there is any, and fewer than `limit` if they are large."""
+    ids, size = [], 0
+    for entry_id, length in tx.rows(
+        _SIZES_BACKWARDS if newest_first else _SIZES,
+        workflow_id=workflow_id,
+        after=after,
+        limit=limit,
+        everything=everything,
+    ):
+        ids.append(entry_id)
+        if (size := size + (length or 0)) > _PAGE_BYTES:
+            break
+    entries = [
+        Entry(id_, at, Event(event), position, visit, codec.loads(details or "{}"), data and unpack(data))
+        for id_, at, event, position, visit, details, data in (tx.rows(_ENTRIES, ids=ids) if ids else ())
+    ]
+    return entries[::-1] if newest_first else entries
+
+
+def scan(tx: Transaction, workflow_id: int, after: int = 0, *, everything: bool = True) -> Iterator[Entry]:
+    """Every entry, or only those that changed the state."""
+    while entries := page(tx, workflow_id, after, 500, everything=everything):
+        yield from entries
+        after = entries[-1].id
+
+
+def counts_by_step(tx: Transaction, workflow_id: int) -> dict[tuple[int, Event], int]:
+    """How often each position was completed, and compensated."""
+    rows = tx.rows(_COUNTS, workflow_id=workflow_id)
+    return {(position, Event(event)): count for position, event, count in rows}
+
+
+def shows(tx: Transaction, earlier: Transaction) -> bool:
+    """Whether a transaction whose COMMIT got no reply has landed.
+
+    The lock waits for it if it is still under way. If it has not even begun, the lock is now ours, and
+    its guards will fail.
+    """
+    tx.run(_LOCK_WORKFLOW, workflow_id=earlier.witness)
+    return bool(tx.rows(_WRITTEN_BY, workflow_id=earlier.witness, transaction_id=earlier.id))
+
+
+def committed_among(tx: Transaction, witnesses: dict[int, int]) -> set[int]:
+    """Which of these transactions, each given with a workflow that it wrote to, can be seen by now."""
+    return {row[0] for row in tx.rows(_COMMITTED, workflows=witnesses.values(), ids=witnesses.keys())}

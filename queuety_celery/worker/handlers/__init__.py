@@ -1,0 +1,1 @@
+"""Calling a handler, and what it can see and do meanwhile."""

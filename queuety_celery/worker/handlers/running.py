@@ -1,0 +1,82 @@
+"""An attempt while its handler runs, as our own code sees it. Handlers see it through `current_step()`."""
+
+import time
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from ...definition.model import Step
+from ...definition.options import DEFAULT_ATTEMPTS, Options
+from ...definition.registry import Handler
+from ...engine.core import Engine
+from ...engine.transition import Snapshot
+from ...errors import PermanentError, UnstorableValue
+from ...store.db.database import FOR_EVER
+from ...store.db.faults import Conflict
+from ...store.db.step_connection import StepTransaction
+from ...store.db.transaction import Transaction
+from ...store.tables import jobs
+from ...store.tables.jobs import Job
+from ...store.tables.workflows import WorkflowStatus
+
+_CANCEL_CHECK_SECONDS = 0.05
+
+
+@dataclass(slots=True, eq=False)
+class Running:
+    engine: Engine
+    snapshot: Snapshot
+    job: Job
+    handler: Handler
+    options: Options
+    expired: bool = False  # It is past its timeout.
+    transaction: StepTransaction | None = None
+    reset_stream: Callable[[], None] | None = None
+    _unwanted: bool = False
+    _checked_at: float = 0.0
+
+    @property
+    def step(self) -> Step:
+        """A hook belongs to no step, and has none."""
+        return self.snapshot.definition.steps[self.job.position]
+
+    @property
+    def in_branch(self) -> bool:
+        """Whether the workflow is a part of another, which goes on when it ends."""
+        return self.snapshot.workflow.written is not None
+
+    @property
+    def last_attempt(self) -> bool:
+        """Whether an exception now would be the end of the job."""
+        allowed = self.options.max_attempts or (DEFAULT_ATTEMPTS if self.handler.retries_errors else 1)
+        return self.job.attempts >= allowed
+
+    def will_retry(self, error: BaseException) -> bool:
+        return not (self.last_attempt or isinstance(error, PermanentError | UnstorableValue))
+
+    @property
+    def unwanted(self) -> bool:
+        """Whether it has lost its job, or its workflow was cancelled."""
+        if not self._unwanted and time.monotonic() - self._checked_at > _CANCEL_CHECK_SECONDS:
+            status = self.engine.database.read(lambda tx: jobs.holder_status(tx, self.job), patience=FOR_EVER)
+            cleaning_up = self.snapshot.workflow.outcome is not None
+            self._unwanted = status is None or (status == WorkflowStatus.CANCELLED and not cleaning_up)
+            self._checked_at = time.monotonic()
+        return self._unwanted
+
+    def write(self, work: Callable[[Transaction], None]) -> bool:
+        """Commit fenced work in mid-attempt. Returns False if the lease is gone."""
+        database = self.engine.database
+        try:
+            if self.transaction and database.dialect.sqlite:  # The handler itself holds the one write lock.
+                work(tx := database.join(self.transaction.driver_connection))
+                tx.flush()
+            else:
+                database.transact(work, patience=FOR_EVER)
+        except Conflict:
+            self._unwanted = True
+            return False
+        return True
+
+
+CURRENT: ContextVar[Running] = ContextVar("queuety_step")

@@ -1,0 +1,1 @@
+"""The periodic work: the reconciler, and retention."""
