@@ -15,6 +15,7 @@ from .broker.runtime import Runtime
 from .builder import WorkflowBuilder
 from .builder.canvas import compile_canvas
 from .commands import fork, signal
+from .commands.control import steer
 from .commands.purge import Purge
 from .commands.signal import Message
 from .definition import checks
@@ -22,7 +23,7 @@ from .definition.checks import Duration
 from .definition.model import APPROVED, INPUT, REJECTED, Definition
 from .engine import control
 from .engine.core import Engine
-from .engine.transition import not_found
+from .engine.snapshot import not_found
 from .errors import ConfigurationError, DefinitionError, InvalidArgument
 from .queries import outline, streams, timeline
 from .queries.health import Health, health
@@ -150,18 +151,18 @@ class Queuety:
 
     def retry_workflow(self, workflow_id: WorkflowId) -> bool:
         """Go on from the failed step, with fresh attempts."""
-        return control.steer(self._engine, _id(workflow_id), control.RETRY)
+        return steer(self._engine, _id(workflow_id), control.RETRY)
 
     def pause_workflow(self, workflow_id: WorkflowId) -> bool:
         """A running step may finish; nothing new starts."""
-        return control.steer(self._engine, _id(workflow_id), control.PAUSE)
+        return steer(self._engine, _id(workflow_id), control.PAUSE)
 
     def resume_workflow(self, workflow_id: WorkflowId) -> bool:
-        return control.steer(self._engine, _id(workflow_id), control.RESUME)
+        return steer(self._engine, _id(workflow_id), control.RESUME)
 
     def cancel_workflow(self, workflow_id: WorkflowId, *, cascade: bool = False) -> bool:
         """Nothing new starts but the cleanup. `cascade` also cancels the workflows that it started."""
-        return control.steer(self._engine, _id(workflow_id), control.CANCEL, cascade=cascade)
+        return steer(self._engine, _id(workflow_id), control.CANCEL, cascade=cascade)
 
     def signal(
         self,

@@ -8,7 +8,9 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from itertools import repeat
+from json.encoder import encode_basestring_ascii
 from typing import Any
 
 import msgspec
@@ -163,13 +165,30 @@ def dumps_within(stored: Json, limit: int, name: str) -> str:
     return text
 
 
-def merged(text: str, other: str) -> str:
-    """`|` for two stored dicts. Their values stay text: parsing a large state outweighs most steps."""
-    try:
-        entries = _entries(text) | _entries(other)
-    except msgspec.DecodeError:  # It refuses a lone surrogate, which a state may hold.
-        return dumps(loads(text) | loads(other))
-    return "{" + ",".join([f"{dumps(key)}:{str(value, 'ascii')}" for key, value in entries.items()]) + "}"
+def patch(entries: str, dropped: Collection[str]) -> str:
+    """A change to a stored dict: keys to drop, if any, on a line before the entries to set."""
+    return f"{dumps(list(dropped))}\n{entries}" if dropped else entries
+
+
+def patched(*patches: str) -> str:
+    """The dict that these patches build. Values stay text: parsing a large state outweighs most steps."""
+    entries: dict[str, Any] = {}
+    for each in patches:
+        dropped, _, text = each.rpartition("\n")
+        for key in loads(dropped) if dropped else ():
+            entries.pop(key, None)
+        try:
+            entries |= _entries(text)
+        except msgspec.DecodeError:  # It refuses a lone surrogate, which a state may hold.
+            entries |= {key: dumps(value).encode() for key, value in loads(text).items()}
+    values = map(str, entries.values(), repeat("ascii"))
+    return "{" + ",".join(map("{}:{}".format, map(encode_basestring_ascii, entries), values)) + "}"
+
+
+def combined(*patches: str) -> str:
+    """One patch that does what these do in turn."""
+    dropped = (key for each in patches for key in loads(each.rpartition("\n")[0] or "[]"))
+    return patch(patched(*patches), dict.fromkeys(dropped))
 
 
 def prepare_payload(payload: object, name: str = "payload") -> dict[str, Json]:

@@ -27,7 +27,7 @@ class _TestRuntime(Runtime):
         )
         super().__init__(queuety.app, settings)
         self.engine.joins_callers = False
-        self.runner.skips_backoff = True
+        self.executor.skips_backoff = True
 
     def help_along(self, workflow_id: int) -> bool:
         if self.run_until_idle():

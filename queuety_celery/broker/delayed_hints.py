@@ -1,7 +1,7 @@
 """Sending a hint at the moment when its job falls due.
 
 Celery's own countdown would hold the message in a worker's memory, against its prefetch limit, and trust
-two machines' clocks to agree. An alarm dies with its process; the reconciler then sends the hint.
+two machines' clocks to agree. A hint held here dies with its process; the reconciler then sends it.
 """
 
 import heapq
@@ -14,23 +14,25 @@ from ..store.db.transaction import Hint
 _CAPACITY = 20_000
 
 
-class Alarms:
+class DelayedHints:
     def __init__(self, send: Callable[[Sequence[Hint]], None]) -> None:
         self._send = send
         self._heap: list[tuple[float, Hint]] = []
         self._changed = threading.Condition()
         self._running = False
 
-    def set(self, hint: Hint) -> None:
+    def add(self, hint: Hint) -> None:
         with self._changed:
             if len(self._heap) < _CAPACITY:
                 heapq.heappush(self._heap, (time.monotonic() + hint.delay, hint._replace(delay=0.0)))
             if not self._running:
                 self._running = True
-                threading.Thread(target=self._ring, name="queuety-alarms", daemon=True).start()
+                threading.Thread(
+                    target=self._send_when_due, name="queuety-delayed-hints", daemon=True
+                ).start()
             self._changed.notify()
 
-    def _ring(self) -> None:
+    def _send_when_due(self) -> None:
         while due := self._wait():
             self._send(due)
 

@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 from celery import Celery
 
 from ..errors import DatabaseUnavailable
-from .binding import TASK_OPTIONS
+from .headers import DISPATCH
+from .own_tasks import TASK_OPTIONS, start_strategy_without_time_limits
 
 T = TypeVar("T")
 log = logging.getLogger("queuety_celery")
@@ -19,6 +20,7 @@ _OPTIONS = TASK_OPTIONS | {
     "acks_late": True,
     "reject_on_worker_lost": True,
     "ignore_result": None,
+    "start_strategy": start_strategy_without_time_limits,  # They wait for as long as the database is away.
 }
 
 
@@ -37,7 +39,7 @@ def add_entry_tasks(app: Celery, dispatch: Callable[..., int], signal: Callable[
             task, lambda: signal(workflow_id, name, data, idempotency_key=idempotency_key or task.request.id)
         )
 
-    app.task(name="queuety.dispatch", **_OPTIONS)(dispatch_task)
+    app.task(name=DISPATCH, **_OPTIONS)(dispatch_task)
     app.task(name="queuety.signal", **_OPTIONS)(signal_task)
 
 

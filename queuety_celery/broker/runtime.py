@@ -11,10 +11,12 @@ from ..definition.registry import Handler
 from ..engine.core import Engine
 from ..settings import Settings
 from ..store.db.database import Database
-from ..store.db.transaction import Hint
+from ..store.db.transaction import AnyHint
 from ..worker import drain
-from ..worker.runner import Runner
+from ..worker.executor import Executor
+from ..worker.host import Host
 from ..worker.upkeep.reconciler import Reconciler
+from .headers import HeaderCapture
 from .hints import HintSender
 from .host import CeleryHost
 from .tasks import adapter
@@ -25,17 +27,26 @@ class Runtime:
         self._app = app
         self._sender = HintSender(app, settings) if app else None
         self._local = threading.local()
-        self.engine = Engine(Database(settings, self.send_hints), self.find_handler)
-        self.runner = Runner(self.engine, CeleryHost())
+        self._host = CeleryHost(app) if app else None
+        headers = HeaderCapture(app) if app else lambda _: None
+        self.engine = Engine(Database(settings, self.send_hints), self.find_handler, headers)
+        self.executor = Executor(self.engine, self._host or Host())
         self.reconciler = Reconciler(self.engine, self._send_marker)
 
     def find_handler(self, ref: HandlerRef) -> Handler | None:
-        return registry.find(ref.name) or (adapter.find(self._app, ref) if self._app else None)
+        if (handler := registry.find(ref.name)) or not self._host:
+            return handler
+        return adapter.find(self._app, ref, self._host.facts.time_limit)
+
+    @property
+    def celery_host(self) -> CeleryHost:
+        assert self._host, "only an app has workers"
+        return self._host
 
     def run_until_idle(self) -> int:
         outer, self._local.draining = self._draining, True
         try:
-            return drain.run_until_idle(self.runner, self.reconciler)
+            return drain.run_until_idle(self.executor, self.reconciler)
         finally:
             self._local.draining = outer
 
@@ -46,8 +57,9 @@ class Runtime:
     def close(self) -> None:
         self.engine.borrower.close()
         self.engine.database.close()
-        if self._sender:
-            self._sender.close()
+        if self._sender and self._host:
+            self._sender.publisher.close()
+            self._host.events.publisher.close()
 
     @property
     def _eager(self) -> bool:
@@ -57,7 +69,7 @@ class Runtime:
     def _draining(self) -> bool:
         return getattr(self._local, "draining", False)
 
-    def send_hints(self, hints: Sequence[Hint]) -> None:
+    def send_hints(self, hints: Sequence[AnyHint]) -> None:
         if self._eager:
             if not self._draining:  # The loop further up the stack will find these jobs.
                 self.run_until_idle()

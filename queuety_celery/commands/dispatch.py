@@ -1,7 +1,6 @@
 """Dispatching workflows on a caller's behalf, in a transaction of our own or in theirs."""
 
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any, TypeVar
 
 from .. import codec
@@ -21,8 +20,9 @@ def dispatch(
     engine: Engine, definition: Definition, payload: object, key: str | None, connection: Any
 ) -> int:
     state = codec.prepare_payload(payload)
+    headers = engine.capture_headers(definition.name)
     return _transact(
-        engine, definition, connection, lambda tx: _start_once(engine, tx, definition, state, key)
+        engine, definition, connection, lambda tx: _start_once(engine, tx, definition, state, headers, key)
     )
 
 
@@ -30,9 +30,12 @@ def dispatch_many(
     engine: Engine, definition: Definition, payloads: Iterable[object], connection: Any
 ) -> list[int]:
     states = [codec.prepare_payload(payload, f"payloads[{index}]") for index, payload in enumerate(payloads)]
+    headers = engine.capture_headers(definition.name)
 
     def start_all(tx: Transaction) -> list[int]:
-        return start(engine, tx, definition, ((new_workflow(definition, state), state) for state in states))
+        return start(
+            engine, tx, definition, ((new_workflow(definition, state), state) for state in states), headers
+        )
 
     return _transact(engine, definition, connection, start_all)
 
@@ -40,7 +43,7 @@ def dispatch_many(
 def _transact(engine: Engine, definition: Definition, connection: Any, work: Callable[[Transaction], T]) -> T:
     if not engine.shares_transaction(connection):
         engine.definitions.store(definition)
-        return engine.database.transact(partial(_mark_dispatched, work))
+        return engine.database.transact(work)
     if not engine.database.dialect.sqlite:
         engine.definitions.store(definition)
         return engine.borrower.transact(connection, work)
@@ -52,18 +55,17 @@ def _transact(engine: Engine, definition: Definition, connection: Any, work: Cal
     return engine.borrower.transact(connection, with_definition)
 
 
-def _mark_dispatched(work: Callable[[Transaction], T], tx: Transaction) -> T:
-    result = work(tx)
-    tx.hints = [hint._replace(dispatched=True) for hint in tx.hints]
-    return result
-
-
 def _start_once(
-    engine: Engine, tx: Transaction, definition: Definition, state: dict[str, Json], key: str | None
+    engine: Engine,
+    tx: Transaction,
+    definition: Definition,
+    state: dict[str, Json],
+    headers: str | None,
+    key: str | None,
 ) -> int:
     workflow = new_workflow(definition, state)
     if key is None:
-        return start(engine, tx, definition, [(workflow, state)])[0]
+        return start(engine, tx, definition, [(workflow, state)], headers)[0]
     scoped, digest = Key.of_dispatch(key, definition.name), codec.digest(state)
     if use := keys.take(tx, scoped, digest):
         if use.digest != digest:
@@ -74,5 +76,5 @@ def _start_once(
             )
         return use.workflow_id
     workflow.idempotency_key = key
-    keys.assign(tx, scoped, start(engine, tx, definition, [(workflow, state)])[0])
+    keys.assign(tx, scoped, start(engine, tx, definition, [(workflow, state)], headers)[0])
     return workflow.id

@@ -6,9 +6,10 @@ from .. import codec
 from ..codec import Json
 from ..engine import replay
 from ..engine.core import Engine
+from ..engine.snapshot import Snapshot
 from ..engine.start import new_workflow, start
-from ..engine.transition import Snapshot
 from ..store.db.transaction import Transaction
+from ..store.tables import constants
 from ..store.tables.history import Entry
 
 
@@ -19,6 +20,7 @@ def fork(engine: Engine, workflow_id: int, at_step: str | int, changes: object) 
         return (original := Snapshot.load(engine, tx, workflow_id)), replay.after(tx, original, at_step)
 
     original, (entry, state, groups) = engine.database.read(read)
+    headers = engine.database.read(lambda tx: constants.headers(tx, workflow_id))
     definition, goto = original.definition, entry.details.get("goto")
 
     def insert(tx: Transaction) -> int:
@@ -28,6 +30,6 @@ def fork(engine: Engine, workflow_id: int, at_step: str | int, changes: object) 
         if definition.prune_state_after:
             workflow.payload_keys = [*original.workflow.payload_keys, *overrides]
             workflow.recent_keys = [[key for key in state if key not in workflow.payload_keys]]
-        return start(engine, tx, definition, [(workflow, state | overrides)])[0]
+        return start(engine, tx, definition, [(workflow, state | overrides)], headers)[0]
 
     return engine.database.transact(insert)

@@ -7,8 +7,9 @@ from .. import codec
 from ..definition import checks
 from ..definition.model import SignalWait
 from ..engine.core import Engine
+from ..engine.snapshot import Snapshot
 from ..engine.steps.signals import fits, matches, satisfied
-from ..engine.transition import Snapshot, Transition, new_job
+from ..engine.transition import Transition, close, new_job
 from ..errors import IdempotencyConflict, InvalidArgument, InvalidTransition, WorkflowNotFound
 from ..store.db.transaction import Transaction
 from ..store.tables import history, jobs, keys, signals
@@ -76,7 +77,7 @@ def answer(engine: Engine, message: Message, step_name: str | None) -> None:
             position = _question(transition, message, step_name)
             _store(tx, transition.snapshot, message, position, wake=transition.workflow.waiting is not None)
             transition.workflow.answered = True
-            transition.close()
+            close(tx, [transition])
 
     engine.database.transact(send)
 
@@ -93,7 +94,7 @@ def _store(
     signals.add(tx, workflow.id, message.name, message.data, position)
     history.append(tx, workflow.id, history.Event.SIGNAL, details={"signal": message.name}, data=message.data)
     if wake:
-        jobs.add(tx, new_job(workflow, snapshot.definition, Role.WAKE, jobs.wake_slot()))
+        jobs.schedule(tx, new_job(workflow, snapshot.definition, Role.WAKE, jobs.wake_slot()))
     return None
 
 

@@ -25,8 +25,8 @@ RESULT: Final = "result"  # Where the tasks of a canvas find the latest result, 
 ANSWERS = APPROVED, REJECTED, INPUT = "approved", "rejected", "input"
 
 
-class Description(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
-    pass
+class Description(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True, forbid_unknown_fields=True):
+    """An unknown field is a newer release's feature. To ignore it would be to run another workflow."""
 
 
 class HandlerRef(Description, frozen=True, tag_field="kind", tag="handler"):

@@ -60,7 +60,7 @@ class StepOptions(DecoratorOptions, total=False):
     kwargs_from: Mapping[str, str]
 
 
-class Options(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
+class Options(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True, forbid_unknown_fields=True):
     """Checked options. None leaves the choice to the next source."""
 
     max_attempts: int | None = None

@@ -20,7 +20,7 @@ class Handler:
     """The user's code, as this process knows it."""
 
     name: str
-    target: Callable[..., Any]
+    target: Any  # A function or a class; for a Celery task, whatever the broker needs to run it.
     options: Options
     retries_errors: bool = True  # If not, an exception is retried only where `max_attempts` is set.
 

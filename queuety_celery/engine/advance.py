@@ -7,7 +7,7 @@ import msgspec
 from .. import codec
 from ..definition import checks
 from ..errors import Failure, GuardrailExceeded, StepError, UnstorableValue
-from ..store.tables import history, jobs
+from ..store.tables import history
 from ..store.tables.jobs import TIMER
 from ..store.tables.workflows import WorkflowStatus
 from . import ending
@@ -21,11 +21,12 @@ _STEPS_PER_TRANSITION = 50
 
 def deliver(transition: Transition, event: Event) -> None:
     """Tell the current step what has happened, and act on its answer."""
-    outcome = _ask(lambda: kind_of(transition.step).resume(transition.step, transition, event))
+    step = transition.step
+    outcome = _ask(kind_of(step).resume, step, transition, event)
     if isinstance(outcome, Done):
         failure = _complete_step(transition, outcome)
         outcome = Fail(failure) if failure else outcome
-    if isinstance(event, Returned) and event.job.index is None and isinstance(outcome, Fail):
+    if isinstance(outcome, Fail) and isinstance(event, Returned) and event.job.index is None:
         transition.refused = outcome.failure
     if transition.workflow.outcome:
         ending.wind_down(transition)  # It was still running when the workflow ended.
@@ -39,13 +40,13 @@ def enter(transition: Transition) -> None:
     """Begin the step at the workflow's position, and go on through those that finish at once."""
     workflow = transition.workflow
     for _ in range(_STEPS_PER_TRANSITION):
-        if error := _overdue(transition):
+        if workflow.deadline and (error := _overdue(transition)):
             return fail(transition, _verdict(error))
         if workflow.position == len(transition.definition.steps):
             return ending.complete(transition)
         if workflow.paused:
             break
-        outcome = _ask(lambda: _begin_step(transition))
+        outcome = _ask(_begin_step, transition)
         if not isinstance(outcome, Done):
             return _stay(transition, outcome or Wait())
         workflow.idle_steps += 1
@@ -57,6 +58,8 @@ def enter(transition: Transition) -> None:
 def fail(transition: Transition, failure: Failure) -> None:
     step = transition.definition.step_name(transition.workflow.position)
     transition.workflow.failures += 1
+    if not (failure.attempts or failure.cause):  # No attempt, here or in a child, has raised it.
+        transition.report(failure)
     ending.end(transition, WorkflowStatus.FAILED, msgspec.structs.replace(failure, step=step))
 
 
@@ -72,9 +75,9 @@ def _overdue(transition: Transition) -> GuardrailExceeded | None:
     return GuardrailExceeded(f"The workflow ran past must_complete_within, which allows {allowed:g} seconds.")
 
 
-def _ask(question: Callable[[], Outcome | None]) -> Outcome | None:
+def _ask(question: Callable[..., Outcome | None], *arguments: object) -> Outcome | None:
     try:
-        return question()
+        return question(*arguments)
     except (StepError, UnstorableValue) as error:
         return Fail(_verdict(error))
 
@@ -85,9 +88,9 @@ def _verdict(error: Exception) -> Failure:
 
 def _begin_step(transition: Transition) -> Outcome:
     workflow, budget = transition.workflow, transition.definition.budget
-    if budget.max_transitions and workflow.visit >= budget.max_transitions:
+    if budget.max_transitions and workflow.step_seq >= budget.max_transitions:
         raise GuardrailExceeded(
-            f"This step would be transition {workflow.visit + 1:,}, and max_transitions allows "
+            f"This step would be transition {workflow.step_seq + 1:,}, and max_transitions allows "
             f"{budget.max_transitions:,}."
         )
     if workflow.idle_steps >= MAX_IDLE_STEPS:
@@ -95,8 +98,8 @@ def _begin_step(transition: Transition) -> Outcome:
             f"{MAX_IDLE_STEPS:,} steps in a row ran no handler and waited for nothing. "
             "Give the loop a way out."
         )
-    if not workflow.visit:
-        transition.fitted(transition.state)
+    if not workflow.step_seq:
+        transition.check_state_size(len(transition.snapshot.read_state(transition.tx)))
     outcome = kind_of(transition.step).enter(transition.step, transition)
     workflow.entered = True
     return outcome
@@ -119,9 +122,9 @@ def _complete_step(transition: Transition, done: Done) -> Failure | None:
     workflow, step = transition.workflow, transition.step
     text = codec.dumps(done.output) if done.output else None
     try:
-        target = _target(transition, done.goto)
+        target = _target(transition, done.goto) if done.goto is not None else workflow.position + 1
         dropped = _merge(transition, done.output, text) if text else None
-    except StepError as error:
+    except (StepError, UnstorableValue) as error:
         return _verdict(error)
     details = (done.details or {}) | ({"goto": done.goto} if done.goto else {})
     if dropped:
@@ -129,19 +132,17 @@ def _complete_step(transition: Transition, done: Done) -> Failure | None:
     transition.log(history.Event.STEP_COMPLETED, details, text)
     kind_of(step).leave(step, transition)
     if workflow.waiting and workflow.waiting.until:
-        jobs.delete(transition.tx, workflow.id, TIMER)
+        transition.delete_job(TIMER)
     for end, (start, _) in list(workflow.loops.items()):
         if target == start and not start <= workflow.position <= end:  # The loop is entered anew.
             del workflow.loops[end]
-    workflow.position, workflow.visit = target, workflow.visit + 1
+    workflow.position, workflow.step_seq = target, workflow.step_seq + 1
     workflow.entered, workflow.waiting = False, None
     transition.still_running = frozenset()
     return None
 
 
-def _target(transition: Transition, goto: str | None) -> int:
-    if goto is None:
-        return transition.workflow.position + 1
+def _target(transition: Transition, goto: str) -> int:
     if goto not in transition.definition.positions:
         known = checks.listing(step.name for step in transition.definition.steps)
         raise StepError(f"_next_step names {goto!r:.300}, which is not a step. Use END or one of {known}.")
@@ -150,12 +151,13 @@ def _target(transition: Transition, goto: str | None) -> int:
 
 def _merge(transition: Transition, output: dict[str, codec.Json], text: str) -> list[str]:
     """Returns the keys that pruning dropped."""
-    workflow, dropped = transition.workflow, []
+    workflow = transition.workflow
+    dropped: list[str] = []
     if keep := transition.definition.prune_state_after:
-        state, recent = transition.state | output, [*workflow.recent_keys, list(output)][-keep:]
+        recent = [*workflow.recent_keys, list(output)][-keep:]
         kept = set(workflow.payload_keys).union(*recent)
-        dropped = [key for key in state if key not in kept]
-        transition.set_state({key: value for key, value in state.items() if key in kept})
+        dropped = [key for key in transition.state if key not in kept]
+        transition.update_state(codec.patch(text, dropped))
         workflow.recent_keys = recent
     else:
         transition.update_state(text)

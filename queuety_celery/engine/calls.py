@@ -1,142 +1,104 @@
 """What becomes of a job: which handler it runs, with what, and what its end does to the workflow."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import msgspec
 
-from ..codec import Json
 from ..definition.model import Definition, HandlerRef
-from ..errors import Failure
-from ..store.db.transaction import Hint, Transaction
-from ..store.tables import claiming, due_jobs, history, jobs, workflows
-from ..store.tables.jobs import Job, Reason, Role
-from . import advance, cleanup, control, ending
-from .core import Engine
-from .outcomes import Raised, Returned, Woken
+from ..store.db import sessions
+from ..store.db.sql import micros
+from ..store.db.transaction import Transaction
+from ..store.tables import due_jobs, history, jobs
+from ..store.tables.jobs import CALL, Job, Role
+from ..store.tables.workflows import Workflow
+from . import advance, cleanup, control, ending, limiter
+from .outcomes import HandedBack, ItemsClaimed, JobEvent, Raised, Returned, Withheld, Woken
+from .snapshot import Snapshot
 from .steps import kind_of
-from .transition import Snapshot, Transition, label_of
+from .transition import Transition
 
 
-def handler_of(definition: Definition, job: Job) -> HandlerRef:
+def handler_of(definition: Definition, job: Job) -> HandlerRef | None:
+    """None for a job of the engine's own."""
+    if job.slot < CALL:
+        return None
     if job.role in cleanup.ROLES:
-        ref = cleanup.handler_of(definition, job)
-    else:
-        ref = definition.steps[job.position].handler_for(job.index)
-    assert ref, "a job is only ever made for a handler"
-    return ref
+        return cleanup.handler_of(definition, job)
+    step = definition.steps[job.position]
+    return step.opening_call or step.handler_for(job.index)
 
 
-def arguments(snapshot: Snapshot, taken: Sequence[Job], tx: Transaction) -> list[list[str]] | None:
-    """The stored arguments of each of one step's jobs, or None if the step is over."""
-    job = taken[0]
+def arguments(snapshot: Snapshot, of: list[Job], tx: Transaction) -> list[list[str]]:
+    """The stored arguments of each of one step's jobs, or nothing if the step is over."""
+    job = of[0]
     if job.role in cleanup.ROLES:
         found = cleanup.arguments(snapshot, job, tx)
     else:
         step = snapshot.definition.steps[job.position]
-        found = kind_of(step).arguments(step, snapshot, taken, tx)
+        found = kind_of(step).arguments(step, snapshot, of, tx)
     # If the job is still ours afterwards, what was read belongs to its step and to no later one.
-    return found if found and jobs.holder_status(tx, job) else None
+    return found if found and jobs.holder_status(tx, job) else []
 
 
-def accept(engine: Engine, definition: Definition, job: Job, value: Any) -> tuple[Json, str | None]:
-    if job.role in cleanup.ROLES:
-        return None, None
-    step = definition.steps[job.position]
-    return kind_of(step).accept(step, job, value, engine.settings.max_state_bytes)
+def is_stopped(workflow: Workflow, job: Job, now: int) -> bool:
+    """Whether the job must not start. After an outage, it can overtake the deadline's own job."""
+    stopped = workflow.paused or workflow.outcome or (workflow.deadline and workflow.deadline <= now)
+    return bool(stopped) and job.role not in cleanup.ROLES
 
 
-def may_start(snapshot: Snapshot, job: Job, now: Callable[[], int]) -> bool:
-    workflow = snapshot.workflow
-    if job.role in cleanup.ROLES:
-        return True
-    # After an outage, a job can reach a worker before the deadline's own job does.
-    return not (workflow.paused or workflow.outcome or (workflow.deadline and workflow.deadline <= now()))
+def apply(transition: Transition, event: JobEvent) -> None:
+    """Act on what a worker has to say of a job that it has leased."""
+    job = event.job
+    match event:
+        case Returned():
+            _ended(transition, event)
+        case Raised():
+            _raised(transition, event)
+        case Woken():
+            _wake(transition, job)
+        case ItemsClaimed():
+            kind_of(transition.step).claimed(transition.step, transition, event)
+        case Withheld():
+            limiter.step_aside(transition.tx, job)
+            advance.check_deadline(transition)
+            _release(transition, replace(job, attempts=job.attempts - 1, reason=None), 0)
+        case HandedBack():
+            _release(transition, replace(job, attempts=job.attempts - 1), event.delay)
+            if event.postponed:
+                _log(transition.tx, job, history.Event.POSTPONED, {"retry_in": event.delay})
 
 
-def withhold(transition: Transition, job: Job) -> None:
-    """Give up a claim on a job that may not start."""
-    advance.check_deadline(transition)
-    hand_back(transition, job)
+def take_back(tx: Transaction, job: Job, dead_owner: int | None) -> bool:
+    """Free a job whose worker has died or gone silent, unless it was renewed or finished since."""
+    if not due_jobs.still_abandoned(tx, job, dead_owner, lock=False):
+        return False
+    # Before the lock, because a worker that froze in its handler's transaction may hold the job's row.
+    sessions.kill(tx, job)
+    if not due_jobs.still_abandoned(tx, job, dead_owner, lock=True):
+        return False
+    # Nobody can tell which job of a set was to blame. So none pays, and each runs alone from now on.
+    jobs.schedule(tx, replace(job, attempts=job.attempts - job.shared, alone=job.alone or job.shared))
+    if job.slot >= CALL:
+        tx.commit_marker = job.key
+        _log(tx, job, history.Event.LEASE_LOST, {"shared": True} if job.shared else {})
+    return True
 
 
-def in_window(definition: Definition, job: Job) -> bool:
-    return job.role is Role.ITEM and kind_of(definition.steps[job.position]).has_window
-
-
-def claimed(transition: Transition, job: Job, quick: bool) -> None:
-    jobs.fence(transition.tx, job)
-    transition.tx.flush()
-    kind_of(transition.step).claimed(transition.step, transition, job, quick)
-
-
-def hand_back(transition: Transition, job: Job, *, delay: float = 0, reason: Reason | None = None) -> None:
-    """Give up a claim without spending its attempt."""
-    _release(transition, replace(job, attempts=job.attempts - 1), delay, reason)
-
-
-def postpone(transition: Transition, job: Job, delay: float) -> None:
-    hand_back(transition, job, delay=delay, reason="retry")
-    _log(transition.tx, job, history.Event.POSTPONED, {"retry_in": delay})
-
-
-def returned(transition: Transition, event: Returned) -> None:
-    _ended(transition, event)
-
-
-def raised(
-    transition: Transition, job: Job, failure: Failure, seconds: float, retry_in: float | None
-) -> None:
-    """Record a failed attempt. `retry_in` is None if it was the last."""
-    failure = msgspec.structs.replace(failure, attempts=job.attempts)
-    details = {"error": msgspec.to_builtins(failure), "seconds": round(seconds, 6), "retry_in": retry_in}
-    _log(transition.tx, job, history.Event.ATTEMPT_FAILED, details)
-    if retry_in is None:
-        _ended(transition, Raised(job, failure))
-    else:
-        _release(transition, job, retry_in, "retry")
-
-
-def take_back(engine: Engine, tx: Transaction, lease: due_jobs.Expired) -> Job | None:
-    """Free the job of a worker that has gone silent. Its attempt stays spent."""
-    if not (due_jobs.seize(tx, lease) and (found := claiming.leased(tx, lease.hint, lease.token))):
-        return None
-    job, workflow = found.job, found.loaded.workflow
-    if job.role is Role.STEP:
-        # A burst leaves the job's row as it was at its first step, and checks only the workflow's revision.
-        workflows.outdate_snapshots(tx, workflow.id)
-        job.visit, job.position = workflow.visit, workflow.position
-        job.label = label_of(engine.definitions.of(tx, workflow), job.role, job.position)
-    jobs.release(tx, job)
-    _log(tx, job, history.Event.LEASE_LOST, {})
-    return job
-
-
-def wake(transition: Transition, hint: Hint) -> Job | None:
-    """Run a job that has no handler, if it is still there and due."""
-    if not (job := claiming.due_wake(transition.tx, hint)):
-        return None
-    workflow = transition.workflow
-    if workflow.paused and job.role is Role.WAKE:
-        jobs.park(transition.tx, job)
-        return job
-    jobs.delete(transition.tx, job.workflow_id, job.slot)
-    if job.role is Role.DEADLINE:
-        advance.check_deadline(transition)
-    elif job.role is not Role.WAKE:
-        control.apply_command(transition, job.role)
-    elif workflow.entered and (not workflow.outcome or kind_of(transition.step).outlasts_its_workflow):
-        advance.deliver(transition, Woken(job))
-    elif not workflow.outcome:
-        advance.enter(transition)
-    return job
+def _raised(transition: Transition, event: Raised) -> None:
+    job, failure = event.job, msgspec.structs.replace(event.failure, attempts=event.job.attempts)
+    details = {"error": msgspec.to_builtins(failure), "seconds": round(event.seconds, 6)}
+    _log(transition.tx, job, history.Event.ATTEMPT_FAILED, details | {"retry_in": event.retry_in})
+    if event.retry_in is not None:
+        return _release(transition, replace(job, reason="retry"), event.retry_in)
+    if not event.reported:
+        transition.report(failure, job)
+    return _ended(transition, replace(event, failure=failure))
 
 
 def _ended(transition: Transition, event: Returned | Raised) -> None:
-    transition.finish(
-        event.job, *(each.job for each in (event.earlier if isinstance(event, Returned) else ()))
-    )
+    for each in (event, *event.earlier) if isinstance(event, Returned) else (event,):
+        transition.delete_job(each.job.slot)
     if event.job.role in cleanup.ROLES:
         cleanup.record(transition, event)
         ending.wind_down(transition)
@@ -144,20 +106,39 @@ def _ended(transition: Transition, event: Returned | Raised) -> None:
         advance.deliver(transition, event)
 
 
-def _release(transition: Transition, job: Job, delay: float, reason: Reason | None) -> None:
-    if transition.workflow.outcome and job.role not in cleanup.ROLES:
-        transition.finish(job)
+def _wake(transition: Transition, job: Job) -> None:
+    workflow = transition.workflow
+    if workflow.paused and job.role is Role.WAKE:
+        return jobs.put(transition.tx, replace(job), "parked")
+    transition.delete_job(job.slot)
+    if job.role is Role.DEADLINE:
+        advance.check_deadline(transition)
+    elif job.role in control.ROLES:
+        control.apply_command(transition, job.role)
+    elif job.role is Role.REPORT:  # Its worker has made the report.
+        pass
+    elif workflow.entered and (not workflow.outcome or kind_of(transition.step).outlasts_its_workflow):
+        advance.deliver(transition, Woken(job))
+    elif not workflow.outcome:
+        advance.enter(transition)
+    return None
+
+
+def _release(transition: Transition, job: Job, delay: float) -> None:
+    tx, workflow = transition.tx, transition.workflow
+    if delay:
+        job.due_at = tx.now + micros(delay)
+    if job.slot < CALL:  # The engine's own jobs see for themselves what has become of their workflow.
+        jobs.schedule(tx, job)
+    elif workflow.outcome and job.role not in cleanup.ROLES:
+        transition.delete_job(job.slot)
         ending.wind_down(transition)
+    elif workflow.paused:
+        jobs.put(tx, job, "parked")
     else:
-        jobs.release(
-            transition.tx,
-            job,
-            delay=delay,
-            reason=reason,
-            phase="parked" if transition.workflow.paused else None,
-        )
+        jobs.schedule(tx, job)
 
 
 def _log(tx: Transaction, job: Job, event: history.Event, details: dict[str, Any]) -> None:
-    details = {"role": job.role.value, "index": job.index, "attempt": job.attempts} | details
-    history.append(tx, job.workflow_id, event, job.position, job.visit, details)
+    details = {"role": str(job.role), "index": job.index, "attempt": job.attempts} | details
+    history.append(tx, job.workflow_id, event, job.position, job.step_seq, details)

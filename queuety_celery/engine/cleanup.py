@@ -13,14 +13,15 @@ from ..codec import Json
 from ..definition.model import Definition, HandlerRef
 from ..errors import Failure, UnstorableValue
 from ..store.db.transaction import Transaction
-from ..store.tables import history, parts, workflows
+from ..store.tables import history, parts
 from ..store.tables.jobs import Job, Role
 from ..store.tables.parts import SHARED
 from ..store.tables.workflows import Workflow, WorkflowStatus
 from . import replay
 from .outcomes import Raised, Returned
+from .snapshot import Snapshot
 from .steps import kind_of
-from .transition import Snapshot, Transition
+from .transition import Transition
 
 ROLES = (Role.COMPENSATION, Role.ON_CANCEL, Role.ON_FAILURE)
 
@@ -43,6 +44,7 @@ def proceed(transition: Transition) -> None:
             _plan(transition)
         except UnstorableValue as error:  # The part-done outcome of a for_each with a reducer has no cap.
             workflow.cleanup, workflow.cleanup_error = "failed", Failure.of(error)
+            transition.report(workflow.cleanup_error)
             return
     if workflow.entered and (workflow.compensations_left or workflow.outcome is WorkflowStatus.CANCELLED):
         workflow.entered = False
@@ -52,10 +54,10 @@ def proceed(transition: Transition) -> None:
     workflow.cleanup = "running"
     if workflow.compensations_left:
         slot = workflow.compensations_left - 1
-        visit, position, *_ = codec.loads(parts.inputs(transition.tx, workflow.id, [slot])[slot])
+        step_seq, position, *_ = codec.loads(parts.inputs(transition.tx, workflow.id, [slot])[slot])
         ref = transition.definition.steps[position].compensation
         assert ref
-        transition.call(ref, Role.COMPENSATION, place=(visit, position))
+        transition.call(ref, Role.COMPENSATION, place=(step_seq, position))
     elif hook and workflow.hook_ran_for is not workflow.outcome:
         transition.call(hook, role)
     else:
@@ -80,7 +82,7 @@ def record(transition: Transition, event: Returned | Raised) -> None:
         )
         workflow.cleanup, happened = "draining", history.Event.HOOK_COMPLETED
     details = {"role": job.role.value} | (event.details if isinstance(event, Returned) else {})
-    history.append(transition.tx, workflow.id, happened, job.position, job.visit, details)
+    history.append(transition.tx, workflow.id, happened, job.position, job.step_seq, details)
 
 
 def handler_of(definition: Definition, job: Job) -> HandlerRef | None:
@@ -92,7 +94,7 @@ def handler_of(definition: Definition, job: Job) -> HandlerRef | None:
 def arguments(snapshot: Snapshot, job: Job, tx: Transaction) -> list[list[str]]:
     if job.role is Role.COMPENSATION:
         return [[text] for text in parts.inputs(tx, job.workflow_id, [SHARED]).values()]
-    return [[snapshot.state_text or workflows.state(tx, job.workflow_id)]]
+    return [[snapshot.read_state(tx)]]
 
 
 def _hook(workflow: Workflow, definition: Definition) -> tuple[HandlerRef | None, Role]:
@@ -102,30 +104,30 @@ def _hook(workflow: Workflow, definition: Definition) -> tuple[HandlerRef | None
 
 
 def _passes(transition: Transition) -> Iterator[tuple[int | None, int | None, dict[str, Json]]]:
-    """The visit, position and state of each pass that has something to undo, oldest first."""
+    """The `step_seq`, position and state of each pass that has something to undo, oldest first."""
     workflow, steps = transition.workflow, transition.definition.steps
     for entry, state in replay.states(transition.tx, workflow.id):
         if steps[entry.position or 0].compensation:
-            yield entry.visit, entry.position, state
+            yield entry.step_seq, entry.position, state
     if workflow.entered and transition.step.compensation:
         part_done = kind_of(transition.step).abandon(transition.step, transition)
         if part_done is not None:
-            yield workflow.visit, workflow.position, transition.state | part_done
+            yield workflow.step_seq, workflow.position, transition.state | part_done
 
 
 def _plan(transition: Transition) -> None:
     plan: list[str] = []
     earlier: dict[str, Json] = {}
-    for visit, position, state in _passes(transition):
+    for step_seq, position, state in _passes(transition):
         restore = {
             key: value for key, value in earlier.items() if key not in state or state[key] is not value
         }
-        plan.append(codec.dumps([visit, position, restore, [key for key in state if key not in earlier]]))
+        plan.append(codec.dumps([step_seq, position, restore, [key for key in state if key not in earlier]]))
         earlier = state
     if not plan:
         return
     newest = codec.dumps(earlier)
-    transition.tx.check_fits(len(newest))
+    transition.engine.database.check_fits(max(map(len, [newest, *plan])))
     if transition.workflow.entered:
         kind_of(transition.step).leave(transition.step, transition)
     parts.add(transition.tx, transition.workflow.id, [(SHARED, newest), *enumerate(plan)])

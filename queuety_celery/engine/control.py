@@ -1,4 +1,4 @@
-"""Steering a workflow: pause, resume, retry and cancel."""
+"""What a pause, a resume, a retry and a cancel do to a workflow."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,9 +11,9 @@ from ..store.tables import history, jobs, workflows
 from ..store.tables.jobs import DEADLINE, Role
 from ..store.tables.workflows import Workflow, WorkflowStatus
 from . import advance, cleanup, ending
-from .core import Engine
 from .transition import Transition
 
+ROLES = (Role.CANCEL, Role.CANCEL_ALL, Role.RETRY)  # The jobs by which a parent steers a child.
 _ACTIVE = (WorkflowStatus.RUNNING, WorkflowStatus.WAITING_FOR_SIGNAL, WorkflowStatus.WAITING_FOR_WORKFLOWS)
 
 
@@ -78,23 +78,6 @@ CANCEL = Command(
 )
 
 
-def steer(engine: Engine, workflow_id: int, command: Command, *, cascade: bool = False) -> bool:
-    """Returns False if the workflow was already where the command leads."""
-
-    def change(transition: Transition) -> bool:
-        workflow = transition.workflow
-        if applies := command.applies_to(workflow.status, workflow.cleanup):
-            command.carry_out(transition)
-        elif workflow.status is not command.leads_to:
-            raise _refusal(workflow, command)
-        if cascade:
-            _cancel_children(transition)
-        transition.close()
-        return applies
-
-    return engine.database.transact(lambda tx: change(Transition.lock(engine, tx, workflow_id)))
-
-
 def apply_command(transition: Transition, role: Role) -> None:
     """Do what a parent has asked for, if that still makes sense."""
     workflow, command = transition.workflow, RETRY if role is Role.RETRY else CANCEL
@@ -102,16 +85,9 @@ def apply_command(transition: Transition, role: Role) -> None:
         with suppress(InvalidTransition):
             command.carry_out(transition)
     if role is Role.CANCEL_ALL:
-        _cancel_children(transition)
+        cancel_children(transition)
 
 
-def _cancel_children(transition: Transition) -> None:
+def cancel_children(transition: Transition) -> None:
     for child_id in workflows.children(transition.tx, transition.workflow.id):
         transition.send_command(child_id, Role.CANCEL_ALL)
-
-
-def _refusal(workflow: Workflow, command: Command) -> InvalidTransition:
-    return InvalidTransition(
-        f"Workflow {workflow.id} is {workflow.status}, so it cannot be {command.verb}. "
-        f"That needs the status {' or '.join(command.allowed_from)}."
-    )

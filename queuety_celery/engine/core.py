@@ -11,12 +11,18 @@ from ..store.tables.definitions import Definitions
 
 
 class Engine:
-    def __init__(self, database: Database, find_handler: Callable[[HandlerRef], Handler | None]) -> None:
+    def __init__(
+        self,
+        database: Database,
+        find_handler: Callable[[HandlerRef], Handler | None],
+        capture_headers: Callable[[str], str | None],
+    ) -> None:
         self.database = database
         self.settings = database.settings
         self.definitions = Definitions(database)
         self.borrower = Borrower(database)
         self.find_handler = find_handler
+        self.capture_headers = capture_headers  # What the host app would add to a task sent from here.
         self.joins_callers = True  # False in a user's tests, where the two databases differ.
 
     def shares_transaction(self, connection: object) -> bool:

@@ -4,7 +4,7 @@ import msgspec
 
 from ..errors import Failure
 from ..store.tables import history, jobs
-from ..store.tables.jobs import DEADLINE
+from ..store.tables.jobs import CALL, DEADLINE
 from ..store.tables.workflows import WorkflowStatus
 from . import cleanup
 from .steps import kind_of
@@ -14,7 +14,7 @@ from .transition import Transition
 def complete(transition: Transition) -> None:
     transition.workflow.outcome = WorkflowStatus.COMPLETED
     if transition.workflow.deadline:
-        jobs.delete(transition.tx, transition.workflow.id, DEADLINE)
+        transition.delete_job(DEADLINE)
     unpause(transition)
 
 
@@ -29,7 +29,10 @@ def end(transition: Transition, outcome: WorkflowStatus, failure: Failure | None
         return
     workflow.cleanup_error = None  # A broken on_failure must not keep a cancel from undoing the steps.
     for job in jobs.live(transition.tx, workflow.id):
-        jobs.delete(transition.tx, workflow.id, job.slot, spare_leased=True)
+        if job.slot < CALL:
+            transition.delete_job(job.slot)
+        else:  # A handler that has started is waited for.
+            jobs.delete_unless_leased(transition.tx, workflow.id, job.slot)
     unpause(transition)
     workflow.cleanup, workflow.hook_failed = "draining", False
     wind_down(transition)

@@ -1,22 +1,19 @@
 """Rate and concurrency limits, across all workers.
 
-A job that may not start is `held`: it has no worker, no hint and no timer. Whoever passes or leaves the
+A job that may not start is `limited`: it has no worker, no hint and no timer. Whoever passes or leaves the
 limiter calls up the first few in line, and the reconciler does so if nobody else has.
 """
 
-import time
 from dataclasses import replace
 
 from .. import codec
 from ..definition.options import Options
 from ..errors import StepError
-from ..store.db.sql import SECOND, micros
+from ..store.db.sql import micros
 from ..store.db.transaction import Transaction
 from ..store.tables import jobs, limits
 from ..store.tables.jobs import Job
 from ..store.tables.limits import Counters, Kind, Limit, Ticket
-from . import calls
-from .transition import Transition
 
 _CALLED_AT_MOST = 16
 
@@ -24,7 +21,7 @@ _CALLED_AT_MOST = 16
 def limit_of(name: str, options: Options, arguments: list[str]) -> Limit:
     value = _value_of(options.limit_by, arguments) if options.limit_by else None
     rate, seconds = options.rate_limit or (None, 0)
-    window = micros(seconds + _slack(seconds))
+    window = micros(seconds + slack(seconds))
     return Limit(codec.digest([name, value])[:32], options.concurrency_limit, rate, window)
 
 
@@ -36,7 +33,7 @@ def _value_of(key: str, arguments: list[str]) -> codec.Json:
     raise StepError(f"The state has no {key!r} (limit_by). Put it in the payload.")
 
 
-def _slack(seconds: float) -> float:
+def slack(seconds: float) -> float:
     """A handler starts a moment after it is admitted, and that moment varies. This absorbs it."""
     return min(seconds / 20, 0.1)
 
@@ -67,15 +64,12 @@ class Limiter:
     def has_called(self, job: Job) -> bool:
         return (job.workflow_id, job.slot) in self._called
 
-    def has_admitted(self, job: Job, start_number: int) -> bool:
-        return job.token in self._running or limits.started(self._tx, self._name, start_number, job)
-
     def admit(self, job: Job, lease: float) -> int | None:
-        """Let a claimed job start and return the start's number; or hold it, with its attempt unspent."""
+        """Let a claimed job start and return the start's number, or put it in line, its attempt unspent."""
         tx, name = self._tx, self._name
         place = self._uncall(job)
         ahead = 0 if place is not None else len(self._called)
-        first_in_line = place is not None or not limits.times(tx, Kind.HELD, name, limit=1)
+        first_in_line = place is not None or not limits.times(tx, Kind.WAITING, name, limit=1)
         free_at = self._free_times(ahead + 1) if first_in_line else []
         admitted = len(free_at) > ahead and free_at[ahead] <= tx.now
         start_number = self._starts
@@ -83,8 +77,8 @@ class Limiter:
             self._start(job, lease)
         else:
             self._arrivals += 1
-            limits.add(tx, Kind.HELD, name, self._arrivals if place is None else place, job)
-            jobs.release(tx, replace(job, attempts=job.attempts - 1), reason="limit", phase="held")
+            limits.add(tx, Kind.WAITING, name, self._arrivals if place is None else place, job)
+            jobs.put(tx, replace(job, attempts=job.attempts - 1, reason="limit"), "limited")
         # Not for a job that only came back in vain: two with different limits would call each other for ever.
         if self._changed and (admitted or place is None):
             self.call_again()
@@ -109,18 +103,18 @@ class Limiter:
     def call_next(self) -> None:
         tx, name = self._tx, self._name
         free_at = self._free_times(_CALLED_AT_MOST)[len(self._called) :]
-        while free_at and (line := limits.tickets(tx, Kind.HELD, name, len(free_at))):
+        while free_at and (line := limits.tickets(tx, Kind.WAITING, name, len(free_at))):
             for ticket in line:
-                limits.remove(tx, Kind.HELD, name, ticket.number)
-                if ticket.phase == "held" and (ticket.workflow_id, ticket.slot) not in self._called:
+                limits.remove(tx, Kind.WAITING, name, ticket.number)
+                if ticket.phase == "limited" and (ticket.workflow_id, ticket.slot) not in self._called:
                     self._called[ticket.workflow_id, ticket.slot] = ticket
                     limits.add(tx, Kind.CALLED, name, ticket.number, ticket.job)
                     jobs.call_up(tx, ticket.job, free_at.pop(0))
         limits.save(tx, self._limit, Counters(self._starts, self._arrivals))
 
     def tend(self) -> None:
-        """The reconciler's visit. A limit that has long been unused is forgotten."""
-        in_use = self._running or self._called or limits.times(self._tx, Kind.HELD, self._name, limit=1)
+        """The reconciler's check. A limit that has long been unused is forgotten."""
+        in_use = self._running or self._called or limits.times(self._tx, Kind.WAITING, self._name, limit=1)
         if in_use or not limits.is_idle(self._tx, self._name):
             self.call_next()
         else:
@@ -146,6 +140,8 @@ class Limiter:
         ]
 
     def _start(self, job: Job, lease: float) -> None:
+        job.reason = None
+        jobs.put(self._tx, job, "leased", lease)  # Its new token shows that this commit has landed.
         if self._limit.concurrency and job.token:
             self._running.add(job.token)
             limits.add(self._tx, Kind.RUNNING, self._name, job.token, job, lease)
@@ -155,58 +151,14 @@ class Limiter:
             self._starts += 1
 
 
-class Admission:
-    """One claimed job's request to start. `ask` may be repeated after a fault."""
-
-    def __init__(self, job: Job, limit: Limit) -> None:
-        self._job = job
-        self._limit = limit
-        self._start_number: int | None = None
-        self._granted_at = 0.0
-
-    @property
-    def granted(self) -> bool:
-        return self._start_number is not None
-
-    def ask(self, transition: Transition) -> None:
-        tx, job, limit = transition.tx, self._job, self._limit
-        earlier, self._start_number = self._start_number, None
-        if not calls.may_start(transition.snapshot, job, lambda: tx.now):
-            return withhold(transition, job)
-        limiter = Limiter(tx, limit.name, limit)
-        jobs.fence(tx, job)
-        if earlier is not None and limiter.has_admitted(job, earlier):  # That COMMIT got no reply.
-            self._start_number = earlier
-            return None
-        if job.was_held and not limiter.has_called(job):  # `limit_by` has changed since.
-            lift(tx, job)
-        self._granted_at = time.monotonic()
-        self._start_number = limiter.admit(job, transition.engine.settings.lease_seconds)
-        return None
-
-    @property
-    def overdue(self) -> bool:
-        """Whether the handler is about to start later than the window's slack allows for."""
-        return bool(self._limit.rate) and self._waited > _slack(self._limit.window / SECOND) / 2
-
-    def restamp(self, tx: Transaction) -> None:
-        """Count the start from later on, allowing for this commit to be as slow as the last."""
-        limits.renew(tx, Kind.START, self._limit.name, self._start_number, min(self._waited, 1))
-
-    @property
-    def _waited(self) -> float:
-        return time.monotonic() - self._granted_at
-
-
-def withhold(transition: Transition, job: Job) -> None:
-    """Give up a claim on a job that may not start, and with it any place that was kept for it."""
-    for name in limits.calling(transition.tx, job) if job.was_held else ():
-        Limiter(transition.tx, name).step_aside(job)
-    calls.withhold(transition, job)
+def step_aside(tx: Transaction, job: Job) -> None:
+    """Give up any place that was kept for a job that may not start."""
+    for name in limits.calling(tx, job) if job.reason == "limit" else ():
+        Limiter(tx, name).step_aside(job)
 
 
 def lift(tx: Transaction, job: Job) -> None:
-    """The limit that held this job is no longer in the code. Let the rest of its line go too."""
+    """The limit that kept this job waiting is no longer in the code. Let the rest of its line go too."""
     for name in limits.calling(tx, job):
         limiter = Limiter(tx, name, Limit(name, None, None, 0))
         limiter.call_again()

@@ -1,4 +1,4 @@
-"""What a step hears, and what it can answer."""
+"""What workers say of their jobs, what a step hears of that, and what it can answer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ class Returned:
     value: Json
     goto: str | None = None
     seconds: float = 0.0
-    earlier: Sequence["Returned"] = ()  # The other items of its batch.
+    earlier: Sequence["Returned"] = ()  # Other items of its step, which ended before it.
 
     @property
     def details(self) -> dict[str, Any]:
@@ -27,10 +27,13 @@ class Returned:
 
 @dataclass(slots=True)
 class Raised:
-    """A handler is out of attempts."""
+    """An attempt failed. A step hears only of the last."""
 
     job: Job
     failure: Failure
+    seconds: float = 0.0
+    retry_in: float | None = None  # None if it was the last.
+    reported: bool = False  # The host app has seen it as a failed task.
 
 
 @dataclass(slots=True)
@@ -40,7 +43,33 @@ class Woken:
     job: Job
 
 
+@dataclass(slots=True)
+class HandedBack:
+    """A job is given up with its attempt unspent, to run again after `delay`."""
+
+    job: Job
+    delay: float = 0.0
+    postponed: bool = False  # Its handler asked for this.
+
+
+@dataclass(slots=True)
+class Withheld:
+    """A job was not started, because its workflow is paused, over or past its deadline."""
+
+    job: Job
+
+
+@dataclass(slots=True)
+class ItemsClaimed:
+    """A worker is about to start `count` items of one step for the first time. `job` is one of them."""
+
+    job: Job
+    count: int
+    quick: bool
+
+
 Event = Returned | Raised | Woken
+JobEvent = Event | HandedBack | Withheld | ItemsClaimed
 
 
 @dataclass(slots=True)

@@ -9,7 +9,7 @@ from ..errors import InvalidArgument
 from ..store.db.transaction import Transaction
 from ..store.tables import history
 from ..store.tables.history import Entry, Event
-from .transition import Snapshot
+from .snapshot import Snapshot
 
 
 def states(tx: Transaction, workflow_id: int) -> Iterator[tuple[Entry, dict[str, Json]]]:

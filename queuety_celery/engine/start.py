@@ -8,7 +8,7 @@ from ..codec import Json
 from ..definition.model import Definition
 from ..store.db.sql import micros
 from ..store.db.transaction import Transaction
-from ..store.tables import history, jobs, workflows
+from ..store.tables import constants, history, jobs, states, workflows
 from ..store.tables.jobs import CALL, DEADLINE, Role
 from ..store.tables.workflows import Workflow
 from .core import Engine
@@ -32,6 +32,7 @@ def start(
     tx: Transaction,
     definition: Definition,
     runs: Iterable[tuple[Workflow, dict[str, Json]]],
+    headers: str | None,
 ) -> list[int]:
     """Insert each workflow with its payload and its first job. The definition must be stored already."""
     ids: list[int] = []
@@ -41,13 +42,17 @@ def start(
         batch.append((workflow, codec.dumps_within(payload, engine.settings.max_state_bytes, "The payload")))
         size += len(batch[-1][1])
         if len(batch) == _AT_A_TIME or size > _BYTES_AT_A_TIME:
-            ids += _insert(engine, tx, definition, batch)
+            ids += _insert(engine, tx, definition, batch, headers)
             batch, size = [], 0
-    return ids + _insert(engine, tx, definition, batch)
+    return ids + _insert(engine, tx, definition, batch, headers)
 
 
 def _insert(
-    engine: Engine, tx: Transaction, definition: Definition, batch: list[tuple[Workflow, str]]
+    engine: Engine,
+    tx: Transaction,
+    definition: Definition,
+    batch: list[tuple[Workflow, str]],
+    headers: str | None,
 ) -> list[int]:
     budget = definition.budget
     inserts = []
@@ -59,16 +64,17 @@ def _insert(
         workflow.entered = simple and definition.steps[workflow.position].opening_call is not None
         if budget.must_complete_within:
             workflow.deadline = tx.now + micros(budget.must_complete_within)
-        inserts.append(workflows.insert(tx, workflow, definition.name, state, definition.stored.bound))
-    tx.flush()
+        inserts.append(workflows.insert(tx, workflow, definition.name, states.initial(state)))
+    tx.read_clock()
     for (workflow, state), insert in zip(batch, inserts, strict=True):
         workflow.id = insert.new_id
         history.append(tx, workflow.id, history.Event.STARTED, data=state)
-    for workflow, _ in batch:  # Apart from the history, so that each table gets one INSERT.
+        states.add_first_layer(tx, workflow.id, state)
+        constants.add(tx, workflow.id, definition.stored.bound, headers)
         if workflow.entered and (ref := definition.steps[workflow.position].opening_call):
-            jobs.add(tx, new_job(workflow, definition, Role.STEP, CALL, engine.options(ref, definition)))
+            jobs.schedule(tx, new_job(workflow, definition, Role.STEP, CALL, engine.options(ref, definition)))
         else:
-            jobs.add(tx, new_job(workflow, definition, Role.WAKE, jobs.wake_slot()))
+            jobs.schedule(tx, new_job(workflow, definition, Role.WAKE, jobs.wake_slot()))
         if workflow.deadline:
-            jobs.add(tx, new_job(workflow, definition, Role.DEADLINE, DEADLINE), at=workflow.deadline)
+            jobs.schedule(tx, new_job(workflow, definition, Role.DEADLINE, DEADLINE), at=workflow.deadline)
     return [workflow.id for workflow, _ in batch]

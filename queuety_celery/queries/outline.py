@@ -6,7 +6,7 @@ from typing import Literal
 from ..definition.model import ANSWERS, Definition, Step
 from ..engine import control
 from ..engine.core import Engine
-from ..engine.transition import Snapshot
+from ..engine.snapshot import Snapshot
 from ..store.db.transaction import Transaction
 from ..store.tables import history
 from ..store.tables.history import Event

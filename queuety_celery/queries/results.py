@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..engine.core import Engine
-from ..engine.transition import not_found
+from ..engine.snapshot import not_found
 from ..errors import ResultTimeout, WorkflowCancelled, WorkflowFailed
 from ..store.db.transaction import Transaction
 from ..store.tables import workflows

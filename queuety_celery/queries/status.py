@@ -10,8 +10,8 @@ from .. import codec
 from ..definition.model import Definition
 from ..engine import cleanup
 from ..engine.core import Engine
+from ..engine.snapshot import Snapshot, not_found
 from ..engine.steps import kind_of
-from ..engine.transition import Snapshot, not_found
 from ..errors import Failure
 from ..store.db.sql import moment
 from ..store.db.transaction import Transaction
@@ -62,9 +62,9 @@ class WorkflowState(WorkflowSummary):
 
 
 def status(engine: Engine, tx: Transaction, workflow_id: int) -> WorkflowState:
-    if not (found := workflows.whole(tx, workflow_id)):
+    if not (found := workflows.whole(tx, [workflow_id]).get(workflow_id)):
         raise not_found(workflow_id)
-    snapshot = Snapshot(found.workflow, 0, engine.definitions.of(tx, found.workflow), found.state)
+    snapshot = Snapshot(found.workflow, engine.definitions.of(tx, found.workflow), found.state)
     return WorkflowState(
         **summary(found, snapshot.definition),
         **_activity(snapshot, tx),
@@ -125,10 +125,10 @@ def _activity(snapshot: Snapshot, tx: Transaction) -> dict[str, Any]:
     calls = [job for job in jobs.live(tx, workflow.id, _JOBS_LOOKED_AT) if job.slot >= jobs.CALL]
     if calls and calls[0].slot == jobs.CALL and calls[0].progress:
         fields["progress"] = codec.revive(calls[0].progress)
-    held = [job for job in calls if job.reason]
-    if held and not any(job.phase == "leased" for job in calls):
-        first = min(held, key=lambda job: job.due_at)
-        until = {} if first.phase == "held" else {"until": moment(first.due_at)}
+    delayed = [job for job in calls if job.reason]
+    if delayed and not any(job.phase == "leased" for job in calls):
+        first = min(delayed, key=lambda job: job.due_at)
+        until = {} if first.phase == "limited" else {"until": moment(first.due_at)}
         fields |= {"wait_type": first.reason, "wait_details": until}
         if first.reason == "handler" and (ref := step.handler_for(first.slot if first.slot >= 0 else None)):
             fields["waiting_for"] = [ref.name]
@@ -138,7 +138,7 @@ def _activity(snapshot: Snapshot, tx: Transaction) -> dict[str, Any]:
 def _budget(snapshot: Snapshot) -> dict[str, Any]:
     workflow = snapshot.workflow
     return msgspec.structs.asdict(snapshot.definition.budget) | {
-        "transitions": workflow.visit,
+        "transitions": workflow.step_seq,
         "started_workflows": workflow.started_workflows,
         "state_bytes": len(snapshot.state_text or ""),
         "deadline": moment(workflow.deadline) if workflow.deadline else None,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from ..definition.model import Step
 from ..engine.core import Engine
-from ..engine.transition import Snapshot
+from ..engine.snapshot import Snapshot
 from ..store.db.transaction import Transaction
 from ..store.tables import chunks, jobs
 from ..store.tables.chunks import Chunk, Stream
@@ -30,7 +30,7 @@ class Reader:
         self._workflow_id = workflow_id
         self._step = step
         self._after = after
-        self._from_visit: int | None = None
+        self._from_step_seq: int | None = None
         self._expected = False
         self._stream: Stream | None = None
         self._last_chunk_at = time.monotonic()
@@ -60,7 +60,7 @@ class Reader:
         coming = self._stream is None and self._choose(tx, snapshot)
         if self._stream and (found := chunks.page(tx, self._stream, self._after)):
             return found
-        over = workflow.visit > self._stream.visit if self._stream else not coming
+        over = workflow.step_seq > self._stream.step_seq if self._stream else not coming
         if over:
             return None
         if workflow.outcome in (WorkflowStatus.FAILED, WorkflowStatus.CANCELLED):
@@ -71,12 +71,12 @@ class Reader:
         """Settle on a stream if that is possible yet. Returns whether one may still be coming."""
         workflow, steps = snapshot.workflow, snapshot.definition.steps
         position = None if self._step is None else snapshot.position_of(self._step)
-        if self._from_visit is None:
-            self._from_visit = workflow.visit
+        if self._from_step_seq is None:
+            self._from_step_seq = workflow.step_seq
             if self._after and (resumed := chunks.stream_of(tx, workflow.id, position, self._after)):
                 self._stream = resumed
                 return False
-        if stream := chunks.first_stream(tx, workflow.id, position, self._from_visit):
+        if stream := chunks.first_stream(tx, workflow.id, position, self._from_step_seq):
             self._stream = stream
             return False
         if position is None:  # For each step to come, whether it streams; None where that is not known.

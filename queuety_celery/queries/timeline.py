@@ -10,7 +10,7 @@ from .. import codec
 from ..definition.model import Definition
 from ..engine import replay
 from ..engine.core import Engine
-from ..engine.transition import Snapshot, not_found
+from ..engine.snapshot import Snapshot, not_found
 from ..errors import Failure
 from ..store.db.sql import moment
 from ..store.db.transaction import Transaction
@@ -59,7 +59,7 @@ def state_at(engine: Engine, tx: Transaction, workflow_id: int, step: str | int)
 
 def export(engine: Engine, tx: Transaction, workflow_id: int) -> dict[str, Any]:
     """Values are in their stored form: what JSON has no type for carries kombu's type tags."""
-    if not (found := workflows.whole(tx, workflow_id)):
+    if not (found := workflows.whole(tx, [workflow_id]).get(workflow_id)):
         raise not_found(workflow_id)
     definition = engine.definitions.of(tx, found.workflow)
     entries = [

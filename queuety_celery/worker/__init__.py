@@ -1,1 +1,1 @@
-"""Running one job: claim it, call its handler, renew its lease, commit. And the reconciler."""
+"""Running jobs: claim them, call their handlers, renew their leases, and commit. Start at `executor`."""

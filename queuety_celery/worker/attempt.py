@@ -1,4 +1,4 @@
-"""One attempt at a claimed job: call its handler, and commit what came of it."""
+"""One attempt at a claimed job: call its handler, and decide what came of it."""
 
 from __future__ import annotations
 
@@ -7,28 +7,22 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .. import codec
-from ..definition.options import Options
-from ..definition.registry import Handler
-from ..engine import calls
-from ..engine.outcomes import Returned
-from ..engine.transition import Snapshot, Transition
+from ..engine import cleanup
+from ..engine.core import Engine
+from ..engine.outcomes import HandedBack, Raised, Returned
+from ..engine.steps import kind_of
 from ..errors import Failure, QueuetyError, RetryLater, StepError, StepTimeout, UnstorableValue
 from ..store.db import sessions
 from ..store.db.database import FOR_EVER
-from ..store.db.faults import Conflict
 from ..store.db.step_connection import StepTransaction, WritesLost
-from ..store.db.transaction import Transaction
-from ..store.tables.jobs import Job
-from .burst import Burst
+from .boundary import Boundary, Change
 from .handlers import call
-from .handlers.running import CURRENT, Running
-
-if TYPE_CHECKING:
-    from .runner import Runner
+from .handlers.call import Overran, OwnRetry
+from .handlers.running import Running
+from .sets import Claim
 
 log = logging.getLogger("queuety_celery")
 
@@ -38,150 +32,148 @@ _MAX_FREE_RERUNS = 8
 
 class Attempt:
     def __init__(
-        self, runner: Runner, job: Job, snapshot: Snapshot, handler: Handler, options: Options
+        self,
+        engine: Engine,
+        boundary: Boundary,
+        claim: Claim,
+        interrupted: Callable[[BaseException], bool],
+        skips_backoff: bool,
     ) -> None:
-        self.runner = runner
-        self.engine = runner.engine
-        self.job = job
-        self.snapshot = snapshot
-        self.handler = handler
-        self.options = options
-        self.running = Running(self.engine, snapshot, job, handler, options)
-        self.failure: Failure | None = None
-        self.seconds = 0.0
-        self._unchanged: Snapshot | None = snapshot  # The first commit uses it up, even if that fails.
-        self._ending = threading.Lock()  # Taken by whichever comes first: the handler's end or its deadline.
+        assert claim.handler
+        self.claim = claim
+        self.running = Running(engine, claim.snapshot, claim.job, claim.handler, claim.options)
+        self.event: Returned | Raised | HandedBack | None = None
+        self.committed = False  # Its timeout has been recorded while the handler was still running.
+        self._engine = engine
+        self._boundary = boundary
+        self._interrupted = interrupted
+        self._skips_backoff = skips_backoff
+        self._began = time.monotonic()
 
-    def call(self, arguments: list[str]) -> Returned | BaseException:
+    def run(self, as_a_task: Callable[[Attempt], None]) -> Returned | Raised | HandedBack | None:
+        """`as_a_task` must lead to `guard`. Returns what is left to commit."""
         try:
-            return self._accept(self._call(arguments))
-        except BaseException as error:
-            return error
-
-    def conclude(self, result: Returned | BaseException, burst: Burst | None) -> Transition | None:
-        """Returns the committed transition, which may hold the next job; or None if the lease was lost."""
-        try:
-            return (
-                self._succeed(result, burst) if isinstance(result, Returned) else self._did_not_return(result)
-            )
-        except (StepError, UnstorableValue, WritesLost) as error:  # No other is the handler's doing.
-            return self._did_not_return(error)
+            as_a_task(self)
+            if (writes := self.running.transaction) and isinstance(self.event, Returned):
+                return self._commit_with(writes, self.event)
+            return None if self.committed else self.event
         finally:
-            self._discard_writes()
+            if self.running.transaction:
+                self.running.transaction.discard()
 
-    def log_success(self) -> None:
-        self._log(logging.INFO, "succeeded in %.3f s", self.seconds)
-
-    def _did_not_return(self, error: BaseException) -> Transition | None:
-        self._discard_writes()
-        if isinstance(error, call.Overran):
-            return self._time_out()
-        if isinstance(error, RetryLater):
-            self._log(logging.INFO, "postponed by %g s", error.seconds)
-            return self._commit(partial(calls.postpone, job=self.job, delay=error.seconds))
-        if self.runner.host.interrupted(error):
-            self._log(logging.WARNING, "was interrupted by a shutdown, and is handed back")
-            self._commit(partial(calls.hand_back, job=self.job))
-            raise error
-        if self._lost_its_writes(error) and self.job.passes < _MAX_FREE_RERUNS:
-            self._log(logging.WARNING, "lost its writes to a database fault, and runs again")
-            again = replace(self.job, passes=self.job.passes + 1)
-            return self._commit(partial(calls.hand_back, job=again, delay=0.02 * 2**self.job.passes))
-        return self.fail(error)
-
-    def _discard_writes(self) -> None:
-        if self.running.transaction:
-            self.running.transaction.discard()
-
-    def fail(self, error: BaseException) -> Transition | None:
-        job, retry_in = self.job, None
-        if isinstance(error, call.OwnRetry):
-            job, retry_in, error = replace(job, retries=job.retries + 1), error.seconds, error.cause
-        elif self.running.will_retry(error):
-            retry_in = self.options.pause_after(job.attempts)
-        if retry_in and self.runner.skips_backoff:
-            retry_in = 0
-        failure = self.failure = Failure.of(error)
-        plan = "giving up" if retry_in is None else f"retrying in {retry_in:.3g} s"
-        self._log(logging.WARNING, "failed with %.300r; %s", str(failure), plan)
-        return self._commit(lambda transition: calls.raised(transition, job, failure, self.seconds, retry_in))
-
-    def _call(self, arguments: list[str]) -> Any:
+    def values(self) -> list[Any]:
+        """The handler's own copies of its arguments."""
         try:
-            values = [codec.revive(text) for text in arguments]
+            return list(map(codec.revive, self.claim.arguments or ()))
         except UnstorableValue as error:  # Another worker, or the next release, may know the type.
             raise QueuetyError(str(error)) from error
-        timeout = self.options.timeout
-        if watchdog := threading.Timer(timeout, self._expire) if timeout else None:
-            watchdog.daemon = True
-            watchdog.start()
-        entered, began = CURRENT.set(self.running), time.monotonic()
+
+    def call_handler(self) -> Any:
+        return call.call(self.running, self.values())
+
+    def guard(self, handler: Callable[[], Any]) -> BaseException | None:
+        """Call `handler` within the timeout, check its output, and set `event`. Returns why it failed."""
+        job, timeout = self.claim.job, self.claim.options.timeout
+        self._began = time.monotonic()
         try:
-            return call.call(self.handler, values, timeout)
-        finally:
-            self.seconds = time.monotonic() - began
-            CURRENT.reset(entered)
-            if watchdog:
-                watchdog.cancel()
-                if not self._ending.acquire(blocking=False):
-                    watchdog.join()
-                    raise call.Overran
-                if timeout and self.seconds > timeout:
-                    raise call.Overran
+            value = self._within(timeout, handler) if timeout else handler()
+            seconds = time.monotonic() - self._began
+            if job.role in cleanup.ROLES:
+                self.event = Returned(job, None, None, seconds)
+                return None
+            step = self.claim.snapshot.definition.steps[job.position]
+            output, goto = kind_of(step).accept(step, job, value, self._engine.settings.max_state_bytes)
+            if isinstance(output, str):  # An item's, which is stored by itself.
+                self._engine.database.check_fits(len(output))
+        except Overran:
+            if not self.committed:
+                self._time_out()
+            return self._timeout_error()
+        except BaseException as error:
+            if self._interrupted(error):
+                self._log(logging.WARNING, "was interrupted by a shutdown, and is handed back")
+                raise
+            self.failed(error)
+            return error.cause if isinstance(error, OwnRetry) else error
+        self.event = Returned(job, output, goto, seconds)
+        return None
 
-    def _accept(self, value: Any) -> Returned:
-        definition = self.snapshot.definition
-        self.runner.paces.note(calls.handler_of(definition, self.job), self.seconds)
-        return Returned(self.job, *calls.accept(self.engine, definition, self.job, value), self.seconds)
-
-    def _succeed(self, event: Returned, burst: Burst | None) -> Transition | None:
-        if self.running.transaction:
-            transition = self._commit_with_writes(self.running.transaction, event)
+    def failed(self, error: BaseException) -> Raised | HandedBack:
+        """Set `event` for an attempt that has ended in `error`."""
+        job, writes = self.claim.job, self.running.transaction
+        writes_lost = isinstance(error, WritesLost) or bool(writes and writes.faulted)
+        if isinstance(error, RetryLater):
+            self._log(logging.INFO, "postponed by %g s", error.seconds)
+            self.event = HandedBack(replace(job, reason="retry"), error.seconds, postponed=True)
+        elif writes_lost and job.reruns < _MAX_FREE_RERUNS and not self.running.expired:
+            self._log(logging.WARNING, "lost its writes to a database fault, and runs again")
+            self.event = HandedBack(replace(job, reruns=job.reruns + 1), 0.02 * 2**job.reruns)
         else:
-            transition = self._commit(lambda transition: calls.returned(transition, event), burst)
-        if transition:
-            self.log_success()
-        return transition
+            self.event = self._raised(error)
+        return self.event
 
-    def _commit(self, change: Callable[[Transition], None], burst: Burst | None = None) -> Transition | None:
-        snapshot, self._unchanged = self._unchanged, None
-        return self.runner.commit(self.job, snapshot, change, burst)
+    def expire(self) -> None:
+        """Record the timeout from outside the handler, which may be stuck for good."""
+        self._boundary.commit_apart([Change(self.claim, self._time_out())])
+        self.committed = True
 
-    def _commit_with_writes(self, transaction: StepTransaction, event: Returned) -> Transition | None:
-        def boundary(tx: Transaction) -> Transition:
-            calls.returned(transition := Transition.lock(self.engine, tx, self.job.workflow_id), event)
-            if transition.refused:
-                raise StepError(transition.refused.message)
-            return transition.close()
+    def _raised(self, error: BaseException) -> Raised:
+        job, retry_in = self.claim.job, None
+        if isinstance(error, OwnRetry):
+            job, retry_in, error = replace(job, retries=job.retries + 1), error.seconds, error.cause
+        elif self.running.will_retry(error):
+            retry_in = self.claim.options.pause_after(job.attempts)
+        if retry_in and self._skips_backoff:
+            retry_in = 0
+        failure = Failure.of(error)
+        plan = "giving up" if retry_in is None else f"retrying in {retry_in:.3g} s"
+        self._log(logging.WARNING, "failed with %.300r; %s", str(failure), plan)
+        return Raised(job, failure, time.monotonic() - self._began, retry_in)
 
+    def _within(self, timeout: float, handler: Callable[[], Any]) -> Any:
+        ending = threading.Lock()  # Taken by whichever comes first: the handler's end, or the watchdog.
+
+        def expire() -> None:
+            if ending.acquire(blocking=False):
+                self.expire()
+
+        watchdog = threading.Timer(timeout, expire)
+        watchdog.daemon = True
+        watchdog.start()
+        self.running.deadline = self._began + timeout
         try:
-            return transaction.commit(boundary)
-        except Conflict:
-            self._log(logging.WARNING, "lost its lease; nothing was committed")
-            return None
+            with call.alarm(timeout, Overran):
+                return handler()
+        finally:
+            watchdog.cancel()
+            if not ending.acquire(blocking=False):
+                watchdog.join()
+                raise Overran
+            if time.monotonic() > self.running.deadline:
+                raise Overran
 
-    def _lost_its_writes(self, error: BaseException) -> bool:
-        transaction = self.running.transaction
-        return isinstance(error, WritesLost) or bool(transaction and transaction.faulted)
-
-    def _expire(self) -> None:
-        """The deadline has come, and the handler's thread may be stuck for good."""
-        if self._ending.acquire(blocking=False):
-            self.seconds = self.options.timeout or 0.0
-            self._time_out()
-
-    def _time_out(self) -> Transition | None:
-        if self.running.expired:
-            return None
+    def _time_out(self) -> Raised:
         self.running.expired = True
         if self.running.transaction:
-            self.engine.database.read(lambda tx: sessions.kill(tx, self.job.token), patience=FOR_EVER)
-        return self.fail(
-            StepTimeout(f"The attempt ran past its timeout of {self.options.timeout:g} seconds.")
+            self._engine.database.read(lambda tx: sessions.kill(tx, self.claim.job), patience=FOR_EVER)
+        self.event = self._raised(self._timeout_error())
+        self.event.seconds = self.claim.options.timeout or 0.0
+        return self.event
+
+    def _timeout_error(self) -> StepTimeout:
+        return StepTimeout(
+            f"The attempt ran past its timeout of {self.claim.options.timeout or 0:g} seconds."
         )
 
+    def _commit_with(self, writes: StepTransaction, event: Returned) -> Raised | HandedBack | None:
+        try:
+            self._boundary.commit_with_writes(Change(self.claim, event), writes)
+        except (StepError, UnstorableValue, WritesLost) as error:  # No other is the handler's doing.
+            return self.failed(error)
+        return None
+
     def _log(self, level: int, message: str, *values: object) -> None:
-        job = self.job
+        job = self.claim.job
         log.log(
             level, "Workflow %d, %r: attempt %d " + message, job.workflow_id, job.label, job.attempts, *values
         )

@@ -1,75 +1,150 @@
-"""Going straight on to the next job, when a backlog shows that one more hint would only queue."""
+"""What one message has in hand: jobs that have not started, and results that are not committed.
 
+Without a backlog that is one job. Under one it is set after set, for `burst_seconds`. If a set turns out
+slow, a watchdog thread commits what has finished and hands back what has not started.
+"""
+
+import logging
+import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable
 
-from ..definition.model import HandlerRef
-from ..definition.options import Options
-from ..store.tables.jobs import Job
+from ..engine.core import Engine
+from ..engine.outcomes import HandedBack, JobEvent, Raised
+from ..store.db.transaction import BacklogHint
+from .boundary import Boundary, Change
+from .claims import Claimed
+from .sets import Claim, JobSet
 
-_BATCH_SECONDS = 0.004
-_MAX_BATCH = 48
-_AHEAD_SECONDS = 0.02
-
-
-class Paces:
-    """How long this process has seen each handler take."""
-
-    def __init__(self, burst_seconds: float) -> None:
-        self._burst_seconds = burst_seconds
-        self._seconds: dict[str, float] = {}
-
-    def note(self, ref: HandlerRef, seconds: float) -> None:
-        if seconds >= self._burst_seconds:
-            self._seconds.pop(ref.name, None)
-        else:  # A slow run counts at once, and trust comes back by degrees.
-            self._seconds[ref.name] = max(seconds, 0.8 * self._seconds.get(ref.name, _BATCH_SECONDS))
-
-    def is_quick(self, ref: HandlerRef) -> bool:
-        return ref.name in self._seconds
-
-    def batch_size(self, ref: HandlerRef) -> int:
-        seconds = max(self._seconds.get(ref.name, _BATCH_SECONDS), _BATCH_SECONDS / _MAX_BATCH)
-        return max(int(_BATCH_SECONDS / seconds), 1)
+log = logging.getLogger("queuety_celery")
 
 
-@dataclass(slots=True)
 class Burst:
-    until: float
-    paces: Paces
-    stopping: Callable[[], bool]
-    queue: str = ""
-    token: int | None = None
-    _seconds_each: float = 1e-6  # How long the last claimed job took, with all that followed from it.
+    def __init__(self, engine: Engine, boundary: Boundary, share: Callable[[list[Change]], None]) -> None:
+        self.leased: set[Claim] = set()
+        self.unstarted: deque[Claim] = deque()
+        self.until = 0.0  # It takes no further set after this.
+        self._database = engine.database
+        self._boundary = boundary
+        self._share = share
+        self._seconds = engine.settings.burst_seconds
+        self._patience = min(self._seconds, engine.settings.lease_seconds / 4)
+        self._finished: list[Change] = []
+        self._owed: BacklogHint | None = None
+        self._claimed_at = self._set_began = 0.0
+        self._lock = threading.Lock()  # Between the executor and the watchdog.
+        self._watchdog: tuple[threading.Thread, threading.Event] | None = None
 
-    @property
-    def open(self) -> bool:
-        return time.monotonic() < self.until and not self.stopping()
+    def take(self, claimed: Claimed) -> None:
+        self._owed, self._claimed_at = claimed.owed, time.monotonic()
+        if claimed.backlog and not self.until:
+            self.until = self._claimed_at + self._seconds
+        self._hold(claimed.claims)
 
-    @property
-    def room(self) -> int:
-        """How many more workflows like the last would fit. One that is cut short costs a message."""
-        return 0 if self.stopping() else max(int((self.until - time.monotonic()) / self._seconds_each), 0)
+    def next(self) -> Claim | None:
+        # The watchdog cannot run while a handler holds the GIL, or the process is frozen.
+        if self.unstarted and self._finished and time.monotonic() > self._set_began + self._patience:
+            self._break_up()
+        with self._lock:
+            claim = self.unstarted.popleft() if self.unstarted else None
+        if claim and (self.unstarted or self._finished or self._owed):
+            self._start_watchdog()
+        return claim
 
-    @contextmanager
-    def spent_on(self, job: Job) -> Iterator[None]:
-        self.queue, self.token, began = job.queue, job.token, time.perf_counter()
-        yield
-        self._seconds_each = time.perf_counter() - began
+    def finish(self, claim: Claim, event: JobEvent | None) -> None:
+        """Keep a job's outcome for the next commit. None means that there is nothing to commit."""
+        with self._lock:
+            if event is None:
+                self.leased.discard(claim)
+            else:
+                self._finished.append(Change(claim, event))
+            if isinstance(event, Raised) and event.retry_in is None:  # It may be the end of their step.
+                self._hand_back([each for each in self.unstarted if each.snapshot is claim.snapshot])
 
-    def appetite(self, ref: HandlerRef, options: Options) -> int:
-        """How many jobs of this handler the worker would take now."""
-        if options.timeout or options.limited or (options.queue or "") != self.queue:
-            return 0
-        if not (self.paces.is_quick(ref) and self.open):
-            return 0
-        # A death spends an attempt of every job in a batch, so each must have one to spare.
-        return self.paces.batch_size(ref) if options.attempts > 1 else 1
+    def commit(self, next_set: JobSet | None, *, company: bool) -> None:
+        """Commit what has finished. `company`: other threads of this process may be about to commit too."""
+        with self._lock:
+            changes, self._finished = self._finished, []
+        workflow_ids, sharing = set(), []
+        for change in changes:
+            change.next_set = next_set
+            workflow_ids.add(change.claim.job.workflow_id)
+            if not change.needs_own_commit:
+                sharing.append(change)
+        try:
+            if sharing and (company or len(workflow_ids) > 1):
+                self._share(sharing)
+            # With successors in hand, a workflow that was locked joins their commit instead of delaying them.
+            if not (next_set and next_set.claims):
+                self._boundary.commit_apart(self._settle(changes))
+        except Exception:
+            changes = [change for change in changes if change.done]  # The others are left to their leases.
+            raise
+        finally:
+            left = self._settle(changes)
+            with self._lock:
+                self._finished[:0] = left
+            if next_set:
+                self._hold(next_set.claims)
 
-    def foresight(self, ref: HandlerRef, options: Options) -> int:
-        """How many more workflows, each beginning with this handler, the worker would claim now."""
-        if not self.appetite(ref, options) or options.attempts == 1:  # As for a batch.
-            return 0
-        return min(self.room, int(_AHEAD_SECONDS / self._seconds_each), _MAX_BATCH)
+    def close(self) -> None:
+        if self._watchdog:
+            thread, stop = self._watchdog
+            stop.set()
+            thread.join()
+        if self.unstarted or self._finished or self._owed:
+            self._break_up()
+
+    def _hold(self, claims: list[Claim]) -> None:
+        with self._lock:
+            self._set_began = time.monotonic()
+            self.leased.update(claims)
+            self.unstarted += claims
+
+    def _settle(self, changes: list[Change]) -> list[Change]:
+        """Let go of the changes that are done, and return the others."""
+        left = []
+        for change in changes:
+            if not change.done:
+                left.append(change)
+                continue
+            self.leased.discard(change.claim)
+            if (owed := self._owed) and any(
+                isinstance(hint, BacklogHint) and hint.queue == owed.queue for hint in change.hints
+            ):
+                self._owed = None
+        return left
+
+    def _hand_back(self, claims: list[Claim]) -> None:
+        for claim in claims:
+            self.unstarted.remove(claim)
+            self._finished.append(Change(claim, HandedBack(claim.job)))
+
+    def _break_up(self) -> None:
+        with self._lock:
+            self.until = -1.0
+            self._hand_back(list(self.unstarted))
+        try:
+            self.commit(None, company=False)
+        finally:
+            if owed := self._owed:
+                self._owed = None
+                waited = round((time.monotonic() - self._claimed_at) * 1e6)
+                self._database.send_hints([owed._replace(sent_at=owed.sent_at + waited)])
+
+    def _start_watchdog(self) -> None:
+        if not (self._watchdog and self._watchdog[0].is_alive()):
+            stop = threading.Event()
+            thread = threading.Thread(target=self._watch, args=[stop], name="queuety-burst", daemon=True)
+            self._watchdog = thread, stop
+            thread.start()
+
+    def _watch(self, stop: threading.Event) -> None:
+        try:
+            while (left := self._set_began + self._patience - time.monotonic()) > 0:
+                if stop.wait(left):
+                    return
+            self._break_up()
+        except Exception:
+            log.exception("The results of a slow set could not all be committed")

@@ -1,70 +1,187 @@
-"""Taking a lease on a job: the hinted one, or one that is more urgent."""
+"""Choosing the jobs that a hint leads to, and leasing them.
 
-import time
+A claim locks jobs and no workflow. It waits only for the hinted job, and skips any other that is locked.
+"""
+
+import logging
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
-from ..definition.options import RANKS, Priority
+import msgspec
+
+from ..definition.options import RANKS
+from ..engine import calls
 from ..engine.core import Engine
-from ..engine.transition import Snapshot
+from ..engine.snapshot import Snapshot
+from ..errors import ConfigurationError
 from ..store.db.database import FOR_EVER
-from ..store.db.transaction import Hint, Statement, Transaction
-from ..store.tables import claiming, due_jobs
-from ..store.tables.jobs import Job
+from ..store.db.sql import micros
+from ..store.db.transaction import AnyHint, BacklogHint, Hint, Row, Transaction
+from ..store.tables import due_jobs, jobs, purging, workflows
+from ..store.tables.due_jobs import Lane
+from ..store.tables.jobs import Job, Role
+from .sets import SET_SECONDS, Claim, JobSet
 
-_MAX_PASSES_FOR_PRIORITY = 3  # After giving way this often a job runs, so low priority cannot starve.
-_PRIORITY_PROBE_SECONDS = 0.05
+log = logging.getLogger("queuety_celery")
+
+_MAX_OVERTAKEN = 3  # After giving way this often a job runs, so low priority cannot starve.
+_HINTS_AT_A_TIME = 16
 
 
-class Claim(NamedTuple):
-    job: Job
-    snapshot: Snapshot
-    lateness: float
+class Claimed(NamedTuple):
+    claims: list[Claim]
+    backlog: bool = False
+    # Due jobs with no hints of their own remain, and this worker must send this if it leaves them.
+    owed: BacklogHint | None = None
 
 
-class Claims:
+class Claimer:
     def __init__(self, engine: Engine) -> None:
-        self._database = engine.database
-        self._definitions = engine.definitions
-        self._lease_seconds = engine.settings.lease_seconds
-        self._probed_at = 0.0
+        self._engine = engine
+        self._late = micros(engine.settings.burst_seconds / 10)
 
-    def hinted(self, hint: Hint) -> Claim | None:
-        """None if the job is gone, taken or not yet due."""
-        token = claiming.new_token()
-        rows = self._database.transact(
-            lambda tx: claiming.claim(tx, hint, token, self._lease_seconds), patience=FOR_EVER
-        ).rows
-        return self._with_definition(claiming.claimed(hint, token, rows[0])) if rows else None
+    def for_hint(self, hint: AnyHint, empty: JobSet, *, backlog_aware: bool) -> Claimed:
+        return self._engine.database.transact(
+            partial(self._for_hint, hint, empty, backlog_aware), patience=FOR_EVER
+        )
 
-    def alike(self, like: Claim, workflow_ids: list[int]) -> list[Claim]:
-        """The jobs of these workflows that are for the same step, and have not been tried yet."""
-        job, definition, token = like.job, like.snapshot.workflow.definition, claiming.new_token()
-        locked: list[int] = []
+    def more(self, empty: JobSet) -> Claimed:
+        """The next set of a burst."""
 
-        def claim(tx: Transaction) -> Statement:
-            # Chosen once: a repeat must wait for these rows, which a COMMIT that got no reply may still hold.
-            locked[:] = locked or claiming.lock_unlocked(tx, workflow_ids)
-            return claiming.claim_alike(tx, job, definition, locked, token, self._lease_seconds)
+        def claim(tx: Transaction) -> Claimed:
+            self._fill(tx, job_set := empty.emptied(), lanes := due_jobs.due_lanes(tx, empty.queue))
+            return Claimed(job_set.claims, True, _owed(tx, lanes))
 
-        rows = self._database.transact(claim, patience=FOR_EVER).rows
-        return [self._with_definition(claiming.claimed_alike(job, token, row)) for row in rows]
+        return self._engine.database.transact(claim, patience=FOR_EVER)
 
-    def more_urgent_than(self, job: Job) -> Claim | None:
-        """The broker cannot put our hints ahead of others, so a late worker asks the database."""
-        higher = range(RANKS[Priority.URGENT], job.priority, -1)
-        recently = time.monotonic() - self._probed_at < _PRIORITY_PROBE_SECONDS
-        if recently or not higher or job.passes >= _MAX_PASSES_FOR_PRIORITY:
+    def decline(self, hint: AnyHint) -> None:
+        """Leave what the hint is for to another worker."""
+
+        def send_again(tx: Transaction) -> None:
+            if isinstance(hint, BacklogHint):
+                tx.hints.append(hint)
+            elif job := due_jobs.lock_hinted(tx, hint):
+                jobs.send_own_hint(tx, job)
+
+        self._engine.database.transact(send_again, patience=FOR_EVER)
+
+    def find(self, workflow_id: int, slot: int, token: int) -> Claim | None:
+        """Another process's claim, if it still stands."""
+
+        def read(tx: Transaction) -> Claim | None:
+            if not (job := due_jobs.leased(tx, workflow_id, slot, token)):
+                return None
+            return Claim(self._engine, job, Snapshot.load(self._engine, tx, workflow_id), None)
+
+        return self._engine.database.read(read)
+
+    def _for_hint(self, hint: AnyHint, empty: JobSet, backlog_aware: bool, tx: Transaction) -> Claimed:
+        job_set = empty.emptied()
+        if isinstance(hint, Hint):
+            # A hint whose job is gone claims no other, or stale hints would keep the app's own tasks waiting.
+            if not (job := due_jobs.lock_hinted(tx, hint)):
+                return Claimed([])
+            if not backlog_aware or tx.now - job.due_at <= self._late:
+                self._lease(tx, job_set, [job])
+                return Claimed(job_set.claims)
+            self._lease_or_give_way(tx, job_set, job, lanes := due_jobs.due_lanes(tx, hint.queue))
+        else:
+            if not _unhinted(lanes := due_jobs.due_lanes(tx, hint.queue)):
+                return Claimed([])
+            self._fill(tx, job_set, lanes, most=1)  # How many more to lock depends on what this one is.
+        self._fill(tx, job_set, lanes)
+        return Claimed(job_set.claims, True, self._spread(tx, job_set, hint, lanes))
+
+    def _lease_or_give_way(self, tx: Transaction, job_set: JobSet, job: Job, lanes: list[Lane]) -> None:
+        """The broker cannot put one hint ahead of another, so a late worker asks the database."""
+        if job.overtaken < _MAX_OVERTAKEN:
+            self._fill(tx, job_set, [lane for lane in lanes if lane.priority > job.priority], most=1)
+        if job_set.claims:
+            jobs.send_own_hint(tx, replace(job, overtaken=job.overtaken + 1))
+        else:
+            self._lease(tx, job_set, [job])
+
+    def _fill(self, tx: Transaction, job_set: JobSet, lanes: list[Lane], most: int | None = None) -> None:
+        for lane in lanes:
+            if not (room := job_set.room if most is None else most - len(job_set.claims)):
+                return
+            # A job that does not fit is not to be overtaken by those of the next lane.
+            if not self._lease(tx, job_set, due_jobs.lock_due(tx, lane, room)):
+                return
+
+    def _spread(
+        self, tx: Transaction, job_set: JobSet, hint: AnyHint, lanes: list[Lane]
+    ) -> BacklogHint | None:
+        """Bring more workers to the jobs that have no hints. Returns the hint that is left to send."""
+        if not (owed := _owed(tx, lanes)):
             return None
-        if hint := self._database.read(
-            lambda tx: due_jobs.most_urgent(tx, job.queue, higher), patience=FOR_EVER
-        ):
-            return self.hinted(hint)
-        self._probed_at = time.monotonic()
+        if not (job_set.claims or tx.hints):  # Whoever has locked them all owes the hint.
+            return None
+        if job_set.seconds > SET_SECONDS:  # Slow jobs need a message each, and need it now.
+            for job in due_jobs.lock_due(tx, _unhinted(lanes)[0], _HINTS_AT_A_TIME):
+                jobs.send_own_hint(tx, job)
+            tx.hints.append(owed)
+            return None
+        if isinstance(hint, BacklogHint) and tx.now - hint.sent_at <= self._late:  # Workers are idle.
+            tx.hints.append(owed)
+        return owed
+
+    def _lease(self, tx: Transaction, job_set: JobSet, locked: list[Job]) -> bool:
+        """Add to the set those of these jobs that this worker can run. Returns whether all of them fitted."""
+        ids = set()
+        for job in locked:
+            ids.add(job.workflow_id)
+        rows = workflows.rows_with_headers(tx, ids) if ids else {}
+        snapshots: dict[int, Snapshot] = {}
+        fitted = True
+        for job in locked:
+            if job.workflow_id not in rows:  # A caller's transaction has committed a signal after the purge.
+                purging.delete_remains(tx, [job.workflow_id])
+            elif claim := self._prepare(tx, job, *rows[job.workflow_id], snapshots):
+                fitted &= job_set.add(tx, claim)
+        return fitted
+
+    def _prepare(
+        self, tx: Transaction, job: Job, row: Row, headers: str | None, snapshots: dict[int, Snapshot]
+    ) -> Claim | None:
+        """None for a job that has been left for another worker."""
+        if not isinstance(job.role, Role):
+            return self._bounce(tx, job, f"does not know jobs of the kind {job.role!r}", "Upgrade it.")
+        try:
+            if job.workflow_id not in snapshots:
+                snapshots[job.workflow_id] = Snapshot.of(self._engine, tx, workflows.decode_row(row))
+        except (ConfigurationError, ValueError, msgspec.MsgspecError) as error:
+            return self._bounce(tx, job, "cannot read the workflow", str(error))
+        claim = Claim(self._engine, job, snapshots[job.workflow_id], headers)
+        if claim.ref is None or calls.is_stopped(claim.snapshot.workflow, job, tx.now):
+            return claim
+        if claim.handler is None:
+            advice = "Is its module in Celery's `imports`?"
+            return self._bounce(tx, job, f"does not know the handler {claim.ref.name!r}", advice)
+        # Its sender did not know the decorator's options. It moves only once, since workers may disagree.
+        if (queue := claim.options.queue or "") != job.queue and not job.rerouted:
+            jobs.schedule(
+                tx, replace(job, queue=queue, priority=RANKS[claim.options.priority], rerouted=True)
+            )
+            return None
+        return claim
+
+    def _bounce(self, tx: Transaction, job: Job, why: str, advice: str) -> Claim | None:
+        log.warning(
+            "Workflow %d, %r: this worker %s, and leaves the job for one that does. %s",
+            *(job.workflow_id, job.label, why, advice),
+        )
+        delay = min(0.05 * 2 ** min(job.bounces, 16), 2 * self._engine.settings.reconcile_seconds)
+        jobs.schedule(tx, replace(job, bounces=job.bounces + 1, reason="handler"), at=tx.now + micros(delay))
         return None
 
-    def _with_definition(self, claimed: claiming.Claimed) -> Claim:
-        job, lateness, loaded = claimed
-        definition = self._definitions.cached(loaded.workflow) or self._database.read(
-            lambda tx: self._definitions.of(tx, loaded.workflow), patience=FOR_EVER
-        )
-        return Claim(job, Snapshot(loaded.workflow, loaded.revision, definition, loaded.state), lateness)
+
+def _unhinted(lanes: list[Lane]) -> list[Lane]:
+    return [lane for lane in lanes if lane.phase == "timed"]
+
+
+def _owed(tx: Transaction, lanes_before: list[Lane]) -> BacklogHint | None:
+    if _unhinted(lanes_before) and _unhinted(due_jobs.due_lanes(tx, queue := lanes_before[0].queue)):
+        return BacklogHint(queue, tx.now)
+    return None

@@ -1,76 +1,67 @@
 """Renewing the leases that this process holds."""
 
 import logging
-import math
 import threading
 import time
-from dataclasses import dataclass, field
+from collections.abc import Collection
 
 from ..store.db.database import FOR_EVER, Database
 from ..store.db.transaction import Transaction
 from ..store.tables import jobs, limits
-from ..store.tables.jobs import Job
+from .burst import Burst
+from .sets import Claim
 
 log = logging.getLogger("queuety_celery")
-
-
-@dataclass(eq=False, slots=True)
-class Lease:
-    job: Job
-    renewed_at: float
-    others: list[Job] = field(default_factory=list)  # The rest of its batch.
-    limit: str | None = None  # The concurrency limit under which it holds a place.
-    until: float = math.inf  # That place is never renewed past the attempt's deadline.
 
 
 class LeaseKeeper:
     """One thread, started on first use, renews each lease before a third of it has gone by."""
 
     def __init__(self, database: Database) -> None:
+        self.bursts: set[Burst] = set()
         self._database = database
         self._seconds = database.settings.lease_seconds
-        self._held: set[Lease] = set()
         self._lock = threading.Lock()
         self._running = False
 
-    def hold(self, job: Job) -> Lease:
-        lease = Lease(job, time.monotonic())
+    def add(self, burst: Burst) -> None:
         with self._lock:
-            self._held.add(lease)
+            self.bursts.add(burst)
             if not self._running:
                 self._running = True
                 threading.Thread(target=self._keep, name="queuety-leases", daemon=True).start()
-        return lease
 
-    def drop(self, lease: Lease) -> None:
-        with self._lock:
-            self._held.discard(lease)
+    def still_holds(self, claim: Claim) -> bool:
+        """After a freeze, a job that has not started may be somebody else's."""
+        if time.monotonic() - claim.renewed_at < self._seconds / 2:
+            return True
+        self._renew([claim])
+        return bool(self._database.read(lambda tx: jobs.holder_status(tx, claim.job), patience=FOR_EVER))
 
     def _keep(self) -> None:
         while True:
             time.sleep(self._seconds / 12)
             with self._lock:
-                held = list(self._held)
-                if not held:
+                if not (bursts := list(self.bursts)):
                     self._running = False
                     return
-            for lease in held:
-                if lease in self._held and time.monotonic() - lease.renewed_at > self._seconds / 4:
-                    self._renew(lease)
+            overdue = time.monotonic() - self._seconds / 4
+            due = [claim for burst in bursts for claim in list(burst.leased) if claim.renewed_at < overdue]
+            try:
+                for start in range(0, len(due), 500):
+                    self._renew(due[start : start + 500])
+            except Exception:
+                log.exception("The leases of %d jobs were not renewed", len(due))
 
-    def _renew(self, lease: Lease) -> None:
-        def renew(tx: Transaction) -> bool:
-            if lease.limit and began < lease.until:
-                limits.renew(tx, limits.Kind.RUNNING, lease.limit, lease.job.token, self._seconds)
-            for job in lease.others:
-                jobs.renew(tx, job, self._seconds)
-            return jobs.renew(tx, lease.job, self._seconds)
+    def _renew(self, claims: Collection[Claim]) -> None:
+        def renew(tx: Transaction) -> set[jobs.Key]:
+            for claim in claims:
+                if claim.limit and began < claim.limit_until:
+                    limits.renew(tx, limits.Kind.RUNNING, claim.limit, claim.job.token, self._seconds)
+            return jobs.renew(tx, [(*claim.job.key, claim.job.token) for claim in claims], self._seconds)
 
         began = time.monotonic()
-        try:
-            if self._database.transact(renew, patience=FOR_EVER, pool="leases"):
-                lease.renewed_at = began
-        except Exception:
-            log.exception(
-                "Workflow %d, %r: the lease was not renewed", lease.job.workflow_id, lease.job.label
-            )
+        renewed = self._database.transact(renew, patience=FOR_EVER, renewal=True)
+        for claim in claims:
+            if claim.job.key in renewed:
+                claim.renewed_at = began

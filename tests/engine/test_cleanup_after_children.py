@@ -47,7 +47,7 @@ def test_a_child_retried_just_as_its_parent_begins_to_compensate_is_cancelled(qu
     monkeypatch.setattr(queuety._engine.database, "send_hints", hints.extend)
     queuety.reject_workflow(child.workflow_id)
     while queuety.workflow_status(workflow_id).status != "failed":
-        queuety._runtime.runner.run([hints.pop(0)])
+        queuety._runtime.executor.run(hints.pop(0), backlog_aware=False)
 
     queuety.retry_workflow(child.workflow_id)
     queuety.run_until_idle()

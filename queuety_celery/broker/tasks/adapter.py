@@ -1,58 +1,42 @@
-"""An app's own Celery tasks, as handlers."""
+"""Finding an app's Celery task for a handler's name, with the options that the app gives it."""
 
 import logging
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from celery import Celery, Task
-from celery.exceptions import Ignore
 from celery.utils.time import rate
 
 from ...definition.model import HandlerRef
-from ...definition.options import Options, parse_options
+from ...definition.options import parse_options
 from ...definition.registry import Handler
-from ...worker.handlers.running import CURRENT
-from . import canvas, values
-from .request import TaskRequest
-from .values import Bound
 
 log = logging.getLogger("queuety_celery")
 
 RESERVED = ("celery.", "queuety.")
 
 
-def find(app: Celery, ref: HandlerRef) -> Handler | None:
-    task = None if ref.name.startswith(RESERVED) else app.tasks.get(ref.name)
-    return None if task is None else _adapt(task, ref)
+class TaskHandler(NamedTuple):
+    task: Task
+    ref: HandlerRef
+
+
+def find(app: Celery, ref: HandlerRef, pool_time_limit: float | None) -> Handler | None:
+    if (task := None if ref.name.startswith(RESERVED) else app.tasks.get(ref.name)) is None:
+        return None
+    return _adapt(task, ref, task.time_limit or pool_time_limit, task.rate_limit)
 
 
 @lru_cache(maxsize=1024)
-def _adapt(task: Task, ref: HandlerRef) -> Handler:
-    def handle(state: dict[str, Any], *given: Any) -> Any:
-        running, bound = CURRENT.get(), Bound.parse(ref.bound)
-        if ref.calling == "by_name":
-            args, kwargs = values.arguments(task, ref, bound, state, given)
-        else:
-            args, kwargs = canvas.arguments(task, ref, bound, state, running)
-        try:
-            value = TaskRequest(task, ref, running, args, kwargs).run(bound.soft_time_limit)
-        except Ignore:
-            return values.ignored(ref, running)
-        return values.output(ref, running, value)
-
-    return Handler(task.name, handle, _options(task), retries_errors=False)
-
-
-def _options(task: Task) -> Options:
+def _adapt(task: Task, ref: HandlerRef, time_limit: float | None, rate_limit: str | float | None) -> Handler:
+    """The limits are arguments because remote control can change them."""
     conf = task.app.conf
-    limited = rate(task.rate_limit) and not conf.worker_disable_rate_limits
-    return parse_options(
-        {
-            "timeout": task.time_limit or conf.task_time_limit or None,
-            "rate_limit": task.rate_limit if limited else None,
-            "queue": _queue(task),
-        }
-    )
+    options = {
+        "timeout": time_limit or conf.task_time_limit or None,
+        "rate_limit": rate_limit if rate(rate_limit) and not conf.worker_disable_rate_limits else None,
+        "queue": _queue(task),
+    }
+    return Handler(task.name, TaskHandler(task, ref), parse_options(options), retries_errors=False)
 
 
 def _queue(task: Task) -> str | None:

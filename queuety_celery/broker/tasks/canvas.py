@@ -1,17 +1,15 @@
 """The arguments of a task in a canvas: by position, as Celery passes them."""
 
-import builtins
-from collections.abc import Iterator
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 from celery import Task
 from celery.app.task import Context
 from celery.utils.functional import arity_greater
 
 from ...definition.model import RESULT, HandlerRef
-from ...errors import Failure
 from ...worker.handlers.running import Running
+from .. import exceptions
 from .values import Arguments, Bound
 
 
@@ -34,27 +32,4 @@ def _about_the_failure(task: Task, bound: Bound, running: Running) -> tuple[Any,
     error = running.snapshot.workflow.error
     assert error, "an errback runs only after a failure"
     failure = error.cause or error
-    return Context(id=failed_id, task=failure.step), _exception(failure), failure.traceback
-
-
-def _exception(failure: Failure) -> BaseException:
-    """One of the same class and message. Nothing is imported for it, and no constructor runs."""
-    loaded = (
-        cls
-        for cls in _descendants(Exception)
-        if cls.__name__ == failure.type
-        and f"\n{cls.__module__}.{cls.__qualname__}" in f"\n{failure.traceback}"
-    )
-    cls = next(loaded, getattr(builtins, failure.type, None))
-    if not (isinstance(cls, type) and issubclass(cls, Exception)) or issubclass(cls, ExceptionGroup):
-        cls = type(failure.type, (Exception,), {})
-    error: Exception = cast(Any, cls).__new__(cls)
-    error.args = (failure.message,)
-    return error
-
-
-def _descendants(cls: type) -> Iterator[type]:
-    subclass: type
-    for subclass in type.__subclasses__(cls):
-        yield subclass
-        yield from _descendants(subclass)
+    return Context(id=failed_id, task=failure.step), exceptions.rebuild(failure), failure.traceback

@@ -9,7 +9,7 @@ from ...definition.model import Definition
 from ...definition.options import RANKS
 from ...errors import Failure, GuardrailExceeded
 from ...store.db.transaction import Transaction
-from ...store.tables import links, workflows
+from ...store.tables import constants, links, workflows
 from ...store.tables.links import Link
 from ...store.tables.workflows import Workflow, WorkflowStatus
 from ..start import new_workflow, start
@@ -33,10 +33,12 @@ def reserve(transition: Transition, count: int) -> None:
 
 
 def check_payloads(transition: Transition, shared: Payload, own: Sequence[Payload]) -> None:
-    limit, shared_size = transition.engine.settings.max_state_bytes, len(codec.dumps(shared))
+    engine, shared_size = transition.engine, len(codec.dumps(shared))
+    limit = engine.settings.max_state_bytes
     for index, extra in enumerate(own):
-        if shared_size + len(codec.dumps(extra)) > limit:
-            codec.dumps_within(shared | extra, limit, f"The payload of child {index}")
+        if shared_size + len(codec.dumps(extra)) > min(limit, engine.database.max_packet // 2):
+            text = codec.dumps_within(shared | extra, limit, f"The payload of child {index}")
+            engine.database.check_fits(len(text))
 
 
 def start_children(
@@ -54,7 +56,9 @@ def start_children(
         workflow.parent_id, workflow.written = transition.workflow.id, [] if merged_back else None
         return workflow, payload
 
-    return start(transition.engine, transition.tx, definition, (child(shared | extra) for extra in own))
+    tx = transition.tx
+    headers = constants.headers(tx, transition.workflow.id)
+    return start(transition.engine, tx, definition, (child(shared | extra) for extra in own), headers)
 
 
 def add_links(transition: Transition, new: Sequence[Link]) -> None:

@@ -19,7 +19,8 @@ from ...store.tables.links import Link
 from ...store.tables.workflows import Standing, Waiting, WorkflowStatus
 from ..outcomes import Done, Event, Outcome, Wait
 from ..quorum import Quorum
-from ..transition import Snapshot, Transition
+from ..snapshot import Snapshot
+from ..transition import Transition
 from .children import add_links, describe_links, explain
 from .kind import Kind, look_up, time_limit, time_out
 
@@ -113,7 +114,7 @@ def _group(transition: Transition, key: str) -> list[int]:
 
 def _read(tx: Transaction, ids: list[int]) -> list[Standing]:
     found = workflows.standings(tx, ids)
-    # Whatever can still change is read again under a shared lock: see Transition.close for the other half.
+    # Whatever can still change is read again under a shared lock: see `transition.close` for the other half.
     found |= workflows.standings(tx, [id_ for id_, each in found.items() if not each.final], lock=True)
     _check_found(ids, found)
     return [found[each] for each in ids]
@@ -146,15 +147,15 @@ def _output(step: WorkflowWait, transition: Transition, ids: Sequence[int]) -> d
     size = 0
     for start in range(0, len(ids), _STATES_AT_A_TIME):
         batch = ids[start : start + _STATES_AT_A_TIME]
-        states = workflows.states(transition.tx, batch)
+        states = workflows.whole(transition.tx, batch)
         for workflow_id in batch:
             if workflow_id not in states:
                 raise StepError(f"Workflow {workflow_id} was purged just as this step began to wait for it.")
-            text = states[workflow_id][1]
+            text = states[workflow_id].state or "{}"
             output |= {str(workflow_id): codec.loads(text)} if step.result_key else codec.loads(text)
             size += len(text)
         if step.result_key and size > transition.state_limit:
-            transition.fitted(output)  # Fail now, rather than read the rest.
+            transition.check_state_size(size)  # Fail now, rather than read the rest.
     if step.result_key is None:
         return output
     return {step.result_key: output[str(ids[0])] if step.single else output}

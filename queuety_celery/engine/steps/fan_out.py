@@ -22,7 +22,8 @@ from ...store.tables.links import Link
 from ...store.tables.workflows import Waiting, WorkflowStatus
 from ..outcomes import Done, Event, Fail, Outcome, Raised, Returned, Wait, Woken
 from ..quorum import Quorum
-from ..transition import Snapshot, Transition
+from ..snapshot import Snapshot
+from ..transition import Transition
 from . import children, owned
 from .kind import Kind
 
@@ -143,11 +144,9 @@ class FanOutKind(Kind[F]):
         self, step: F, transition: Transition, ended: list[tuple[int, str | Failure, dict[str, Any]]]
     ) -> Outcome | None:
         tally, failure = _tally(transition), None
-        for slot, result, details in ended:  # First, so that these rows share one INSERT.
+        for slot, result, details in ended:
             if isinstance(result, str):
                 transition.log(history.Event.ITEM_COMPLETED, {"index": slot, **details}, result)
-        for slot, result, _ in ended:
-            if isinstance(result, str):
                 succeeded, text = True, result
             else:
                 failure = msgspec.structs.replace(result, index=slot)
@@ -164,12 +163,12 @@ class FanOutKind(Kind[F]):
             if transition.workflow.outcome:
                 return None
             quorum = Quorum.of(step.mode, step.quorum, tally.total)
-            verdict = quorum.verdict(tally.succeeded, tally.failed - tally.held)
+            verdict = quorum.verdict(tally.succeeded, tally.failed - tally.to_retry)
             if verdict is False:
                 return self.give_up(step, transition, tally, failure)
             self.check_size(step, transition, tally)
             if verdict is None:
-                self._release_held(step, transition, tally)
+                self._retry_failed(step, transition, tally)
                 self.top_up(step, transition, tally)
                 return None
             if tally.under_way:
@@ -193,25 +192,25 @@ class FanOutKind(Kind[F]):
         """After a retry: what has succeeded is kept, and so is what is still running."""
         if Quorum.of(step.mode, step.quorum, tally.total).verdict(tally.succeeded, tally.failed):
             return
-        parts.hold_failed(transition.tx, transition.workflow.id)
+        parts.mark_to_retry(transition.tx, transition.workflow.id)
         linked = {link.slot for link in links.of(transition.tx, transition.workflow.id)}
         again = [
             slot
             for slot in parts.unfinished(transition.tx, transition.workflow.id, tally.started)
             if slot not in linked
         ]
-        tally.held, tally.claimed, tally.opened_at = (
+        tally.to_retry, tally.claimed, tally.opened_at = (
             tally.failed,
             tally.started - len(again),
             transition.tx.now,
         )
         self.start(step, transition, again)
 
-    def _release_held(self, step: F, transition: Transition, tally: Tally) -> None:
+    def _retry_failed(self, step: F, transition: Transition, tally: Tally) -> None:
         """Run failed parts again. They may be many more than `concurrency` allows at once."""
-        if (count := min(tally.held, room_in(step, tally))) <= 0:
+        if (count := min(tally.to_retry, room_in(step, tally))) <= 0:
             return
-        slots = parts.held(transition.tx, transition.workflow.id, count)
+        slots = parts.to_retry(transition.tx, transition.workflow.id, count)
         for slot in slots:
             self._forget_failure(transition, tally, slot)
         retried = {
@@ -219,7 +218,7 @@ class FanOutKind(Kind[F]):
             for link in links.at(transition.tx, transition.workflow.id, slots)
             if owned.retry(transition, link)
         }
-        tally.held, tally.claimed = tally.held - len(slots), tally.claimed - len(slots)
+        tally.to_retry, tally.claimed = tally.to_retry - len(slots), tally.claimed - len(slots)
         self.start(step, transition, [slot for slot in slots if slot not in retried])
 
     def _forget_failure(self, transition: Transition, tally: Tally, slot: int) -> None:
@@ -249,7 +248,7 @@ def _drop_the_rest(transition: Transition, tally: Tally) -> None:
     tally.started -= tally.under_way  # They will never be heard of, so a cleanup must not wait for them.
     for job in jobs.live(transition.tx, transition.workflow.id):
         if job.slot >= 0:
-            jobs.delete(transition.tx, transition.workflow.id, job.slot)
+            transition.delete_job(job.slot)
     for link in links.of(transition.tx, transition.workflow.id):
         if not link.seen:
             transition.send_command(link.target_id, Role.CANCEL)

@@ -18,8 +18,9 @@ from ...store.tables import joins, parts
 from ...store.tables.jobs import Job, Role
 from ...store.tables.joins import Tally
 from ...store.tables.parts import SHARED
-from ..outcomes import Done, Outcome, Returned, Wait
-from ..transition import Snapshot, Transition
+from ..outcomes import Done, ItemsClaimed, Outcome, Returned, Wait
+from ..snapshot import Snapshot
+from ..transition import Transition
 from .children import check_payloads, reserve
 from .fan_out import FanOutKind, room_in
 from .kind import accept_output, items_of
@@ -57,9 +58,7 @@ class ForEachKind(FanOutKind[ForEach]):
         parts.add(transition.tx, transition.workflow.id, [(SHARED, codec.dumps(shared)), *enumerate(texts)])
         return tally
 
-    def start(
-        self, step: ForEach, transition: Transition, slots: Sequence[int], since: int | None = None
-    ) -> None:
+    def start(self, step: ForEach, transition: Transition, slots: Sequence[int], since: int = 0) -> None:
         if not isinstance(step.handler, Definition):
             for slot in slots:
                 transition.call(step.handler, Role.ITEM, slot, since=since)
@@ -71,26 +70,24 @@ class ForEachKind(FanOutKind[ForEach]):
     def top_up(self, step: ForEach, transition: Transition, tally: Tally, window: int = _WINDOW) -> None:
         room = min(tally.total - tally.started, room_in(step, tally))
         if not isinstance(step.handler, Definition):
-            taken = transition.take(
-                step.handler, range(tally.started, tally.started + min(room, _at_once(step, tally)))
-            )
+            taken = transition.offer_items(step.handler, range(tally.started, tally.started + room))
             tally.started, tally.claimed = tally.started + taken, tally.claimed + taken
             room = min(room - taken, window - (tally.started - max(tally.claimed, tally.ended)))
-        # But for the window, these would have been due since the step began. That is what shows a backlog.
-        since = None if step.concurrency else tally.opened_at
+        # Backdate `due_at`, so that workers detect the backlog.
+        since = 0 if step.concurrency else tally.opened_at
         self.start(step, transition, range(tally.started, tally.started + room), since)
         tally.started += max(room, 0)
 
-    def claimed(self, step: ForEach, transition: Transition, job: Job, quick: bool) -> None:
-        if (
-            job.attempts == 1
-            and not transition.workflow.outcome
-            and (tally := joins.load(transition.tx, job.workflow_id))
-        ):
-            tally.claimed = min(tally.claimed + 1, tally.started)
-            running = 0 if quick else max(tally.claimed - tally.ended, 0)
+    def claimed(self, step: ForEach, transition: Transition, event: ItemsClaimed) -> None:
+        tx, workflow = transition.tx, transition.workflow
+        if not workflow.outcome and (tally := joins.load(tx, workflow.id)):
+            tally.claimed = min(tally.claimed + event.count, tally.started)
+            running = 0 if event.quick else max(tally.claimed - tally.ended, 0)
             self.top_up(step, transition, tally, min(_WINDOW + _PREFETCH * running, _MAX_WINDOW))
-            joins.save(transition.tx, job.workflow_id, tally)
+            joins.save(tx, workflow.id, tally)
+
+    def runs_every_item(self, step: ForEach) -> bool:
+        return step.mode in (ForEachMode.ALL, ForEachMode.ALL_SETTLED) and not step.concurrency
 
     def keep(self, step: ForEach, tally: Tally, succeeded: bool, text: str) -> bool:
         if step.collect if succeeded else step.mode is ForEachMode.ALL_SETTLED:
@@ -137,12 +134,6 @@ class ForEachKind(FanOutKind[ForEach]):
         if (size := len(codec.dumps(others | output))) > transition.state_limit:
             raise _too_large(size, transition)
         return output
-
-
-def _at_once(step: ForEach, tally: Tally) -> int:
-    """How many items one worker may take. Where any one could settle the step, the next must wait for it."""
-    all_must_run = step.mode in (ForEachMode.ALL, ForEachMode.ALL_SETTLED) and not step.concurrency
-    return tally.total if all_must_run and tally.total >= _MANY else 1
 
 
 def _outcome(step: ForEach, tx: Transaction, workflow_id: int, tally: Tally) -> Json:

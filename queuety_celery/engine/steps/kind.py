@@ -10,10 +10,10 @@ from ...definition.model import BaseStep, WaitStep
 from ...errors import StepError, WaitTimeout
 from ...store.db.sql import micros
 from ...store.db.transaction import Transaction
-from ...store.tables import workflows
 from ...store.tables.jobs import Job
-from ..outcomes import Done, Event, Outcome
-from ..transition import Snapshot, Transition
+from ..outcomes import Done, Event, ItemsClaimed, Outcome
+from ..snapshot import Snapshot
+from ..transition import Transition
 
 S = TypeVar("S", bound=BaseStep)
 
@@ -52,15 +52,19 @@ class Kind(ABC, Generic[S]):
         """The fields of the status that this step knows about."""
         return {}
 
-    def claimed(self, step: S, transition: Transition, job: Job, quick: bool) -> None:
-        """A worker has claimed one of the step's items."""
+    def claimed(self, step: S, transition: Transition, event: ItemsClaimed) -> None:
+        """A worker has claimed some of the step's items."""
         return
+
+    def runs_every_item(self, step: S) -> bool:
+        """Whether no item's success can make another needless, so that a worker may take several."""
+        return False
 
     def arguments(
         self, step: S, snapshot: Snapshot, taken: Sequence[Job], tx: Transaction
     ) -> list[list[str]]:
         """The stored text of each argument of each job's handler; nothing if the step is over."""
-        return [[snapshot.state_text or workflows.state(tx, snapshot.workflow.id)]]
+        return [[snapshot.read_state(tx)]]
 
     def accept(self, step: S, job: Job, value: Any, limit: int) -> tuple[Json, str | None]:
         """The stored form of what a handler returned, and the step to which it jumps. No I/O."""
@@ -75,7 +79,9 @@ def accept_output(value: Any) -> tuple[dict[str, Json], str | None]:
             f"The handler returned {type(value).__name__}, but only a dict can be merged into the state. "
             "Return a dict or None, or give the step a result_key."
         )
-    output = {key: item for key, item in value.items() if not is_control_key(key)}
+    output = dict(value)
+    for key in filter(is_control_key, value):
+        del output[key]
     return prepare(output, "output"), next_step(value)
 
 

@@ -14,7 +14,7 @@ from .children import explain
 def hear(transition: Transition, link: Link, definition: Definition) -> str | Failure | None:
     """The keys that a child wrote, or why it failed; or None while there is more to come from it."""
     tx, parent = transition.tx, transition.workflow
-    child, state = workflows.states(tx, [link.target_id])[link.target_id]
+    child, *_, state = workflows.whole(tx, [link.target_id])[link.target_id]
     if (
         transition.ended_for_good and not child.outcome
     ):  # It may have been retried since `stop` saw it failed.
@@ -42,7 +42,7 @@ def hear(transition: Transition, link: Link, definition: Definition) -> str | Fa
         links.update(tx, parent.id, link._replace(seen=child.outcome.value))
         return explain(tx, child.id)
     links.update(tx, parent.id, link._replace(seen=WorkflowStatus.COMPLETED.value))
-    values = codec.loads(state)
+    values = codec.loads(state or "{}")
     return codec.dumps({key: values[key] for key in child.written or ()})
 
 

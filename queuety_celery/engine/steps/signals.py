@@ -12,7 +12,8 @@ from ...store.tables.signals import Signal
 from ...store.tables.workflows import Waiting, Workflow
 from ..outcomes import Done, Event, Outcome, Wait
 from ..quorum import Quorum
-from ..transition import Snapshot, Transition
+from ..snapshot import Snapshot
+from ..transition import Transition
 from .kind import Kind, look_up, time_limit, time_out
 
 

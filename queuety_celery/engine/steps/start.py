@@ -16,7 +16,9 @@ class StartKind(Kind[Start]):
         items = [{}] if step.items_key is None else items_of(transition, step.items_key)
         own = [_payload(step, index, item) for index, item in enumerate(items)]
         # Whatever could fail the step is checked first: a retry must not start the children again.
-        transition.fitted(transition.state | {step.result_key: [_WIDEST_ID] * len(own)})
+        transition.check_state_size(
+            len(codec.dumps(transition.state | {step.result_key: [_WIDEST_ID] * len(own)}))
+        )
         check_payloads(transition, inherited := _inherited(step, transition), own)
         reserve(transition, len(own))
         ids = start_children(transition, step.workflow, inherited, own)

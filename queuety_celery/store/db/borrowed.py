@@ -1,6 +1,6 @@
 """Writing inside a caller's own transaction, which we never commit, roll back or retry."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -10,8 +10,7 @@ from sqlalchemy import Connection, exc
 from ...errors import InvalidArgument
 from ...processes import PerProcess
 from .database import Database
-from .faults import mysql_code
-from .sql import Dialect, Sql
+from .sql import Dialect, Rows, Sql
 from .transaction import Row, Transaction
 from .visibility import Watcher
 
@@ -43,12 +42,17 @@ class _Lent(NamedTuple):
 class _HexDialect(Dialect):
     """Writes bytes as literals, because aiomysql cannot bind them beside a recent PyMySQL."""
 
-    def bind(self, sql: Sql, parameters: dict[str, Any]) -> tuple[str, Mapping[str, Any]]:
+    def bind(self, sql: Sql, parameters: dict[str, Any]) -> tuple[str, Any]:
         text, bound = super().bind(sql, parameters)
         for name, value in bound.items():
             if isinstance(value, bytes):
                 text = text.replace(f"%({name})s", f"X'{value.hex()}'")
         return text, {name: value for name, value in bound.items() if not isinstance(value, bytes)}
+
+    def bind_rows(self, sql: Rows, rows: Sequence[Sequence[Any]]) -> tuple[str, Any]:
+        text, values = super().bind_rows(sql, rows)
+        places = tuple(f"X'{value.hex()}'" if isinstance(value, bytes) else "%s" for value in values)
+        return text % places, tuple(value for value in values if not isinstance(value, bytes))
 
 
 class Borrower:
@@ -79,6 +83,7 @@ class Borrower:
                 tx.run(_BEGIN)
             tx.count(_SAVEPOINT)
             try:
+                self._database.check_version(tx)
                 result = work(tx)
                 tx.count(_RELEASE)
             except BaseException:
@@ -130,13 +135,7 @@ def _in_transaction(lent: _Lent) -> bool:
 def _keeps_savepoints(tx: Transaction) -> bool:
     """Whether a BEGIN has suspended autocommit. MySQL has no variable that says so."""
     tx.count(_SAVEPOINT)
-    try:
-        tx.count(_RELEASE)
-    except Exception as error:
-        if mysql_code(error) != _NO_SUCH_SAVEPOINT:
-            raise
-        return False
-    return True
+    return tx.succeeds(_RELEASE, despite=[_NO_SUCH_SAVEPOINT])
 
 
 def _with(connection: Any, use: Callable[[_Lent], T]) -> T:

@@ -5,19 +5,20 @@ import math
 import os
 import shutil
 import tempfile
+import threading
 import weakref
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pymysql.constants import CLIENT
-from sqlalchemy import URL, Engine, PoolProxiedConnection, create_engine, event, exc, make_url
+from sqlalchemy import URL, Engine, create_engine, event, exc, make_url
 
 from ...errors import ConfigurationError
 from ...settings import Settings
 
 _EXAMPLE = "such as mysql://user:password@host/database or sqlite:///flows.db"
 _LOCK_WAIT_SECONDS = 5
+_TRANSACTIONS = 10
 _sqlite_pools: weakref.WeakSet["Pools"] = weakref.WeakSet()
 
 
@@ -54,52 +55,26 @@ def _scratch_file() -> str:
     return os.path.join(folder, "flows.db")
 
 
-class Lender:
-    """Keeps the last connection at hand: a trip through the pool is a twelfth of a step's Python."""
-
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._at_hand: list[PoolProxiedConnection] = []
-
-    def take(self) -> PoolProxiedConnection:
-        try:
-            return self._at_hand.pop()
-        except IndexError:
-            return self._engine.raw_connection()
-
-    def give_back(self, pooled: PoolProxiedConnection) -> None:
-        if pooled.is_valid and not self._at_hand:
-            self._at_hand.append(pooled)
-        else:
-            pooled.close()
-
-    def dispose(self) -> None:
-        with suppress(IndexError):
-            while True:
-                self._at_hand.pop().close()
-        self._engine.dispose()
-
-
 @dataclass(eq=False)
 class Pools:
-    transactions: Lender
-    leases: Lender  # Apart, so that a busy process can still renew its leases.
+    transactions: Engine
     handlers: Engine  # Runs users' SQL and our DDL: one statement at a time, and no time limit.
+    # Lease renewals do not take one of these, so the pool always has a connection left for them. They
+    # use an idle one if there is any, because the server may be refusing new ones.
+    permits: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(_TRANSACTIONS))
 
     def close(self) -> None:
-        for engine in (self.transactions, self.leases, self.handlers):
-            engine.dispose()
+        self.transactions.dispose()
+        self.handlers.dispose()
 
 
 def open_pools(url: URL, settings: Settings) -> Pools:
     if url.get_backend_name() == "sqlite":
-        _sqlite_pools.add(pools := Pools(Lender(_sqlite(url)), Lender(_sqlite(url)), _sqlite(url)))
+        _sqlite_pools.add(pools := Pools(_sqlite(url), _sqlite(url)))
         return pools
     try:
         return Pools(
-            Lender(_batching(url, settings, size=10)),
-            Lender(_batching(url, settings, size=1)),
-            _mysql(url, {}, pool_size=2, max_overflow=-1, pool_pre_ping=True),
+            _pipelining(url, settings), _mysql(url, {}, pool_size=2, max_overflow=-1, pool_pre_ping=True)
         )
     except ImportError as error:
         raise ConfigurationError(
@@ -117,12 +92,12 @@ def _mysql(url: URL, timeouts: dict[str, int], **pool: Any) -> Engine:
     )
 
 
-def _batching(url: URL, settings: Settings, size: int) -> Engine:
+def _pipelining(url: URL, settings: Settings) -> Engine:
     flags = int(str(url.query.get("client_flag", 0))) | CLIENT.MULTI_STATEMENTS
     engine = _mysql(
         url.update_query_dict({"client_flag": str(flags)}),
         {"read_timeout": 20, "write_timeout": 20},
-        pool_size=size,
+        pool_size=_TRANSACTIONS + 1,
         max_overflow=0,
         pool_reset_on_return=None,
     )

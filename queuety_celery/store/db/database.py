@@ -6,91 +6,116 @@ import random
 import threading
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
-from sqlalchemy import Connection
+from sqlalchemy import Connection, exc
 
 from ...errors import ConfigurationError, DatabaseUnavailable
 from ...processes import PerProcess
 from ...settings import Settings
 from ..schema import versioning
-from ..tables import history
+from . import commit_marker
 from .connections import open_pools, parse_url
-from .faults import Conflict, Fault, classify, driver_error
-from .pipelining import BatchedReads, BatchedTransaction
+from .faults import Busy, Fault, classify, driver_error
+from .pipelining import PipelinedReads, PipelinedTransaction
 from .sql import Dialect
-from .transaction import Hint, Transaction
+from .transaction import PACKET_MARGIN, AnyHint, Transaction, too_large
 
 T = TypeVar("T")
 log = logging.getLogger("queuety_celery")
 
 FOR_EVER = math.inf
 _PATIENCE = 3.0
+_POOL_WAIT_SECONDS = 30
+_OWN_HINTS = 8
 # Alembic keeps its context in module globals, so one thread at a time may use it.
 _schema_lock = PerProcess(threading.Lock)
 
 
 class Database:
-    def __init__(self, settings: Settings, send_hints: Callable[[Sequence[Hint]], None]) -> None:
+    def __init__(self, settings: Settings, send_hints: Callable[[Sequence[AnyHint]], None]) -> None:
         self.settings = settings
         self.send_hints = send_hints
         self.url = parse_url(settings.database_url)
         self.dialect = Dialect(sqlite=self.url.get_backend_name() == "sqlite", prefix=settings.table_prefix)
         self.pools = PerProcess(lambda: open_pools(self.url, settings))
-        self._max_packet = 0
+        self.max_packet = 0  # Known once connected.
+        self.own_hints = _OWN_HINTS if settings.burst_seconds else math.inf
+        self._version_checked_at = 0.0
 
     def transact(
-        self, work: Callable[[Transaction], T], *, patience: float = _PATIENCE, pool: str = "transactions"
+        self,
+        work: Callable[[Transaction], T],
+        *,
+        patience: float = _PATIENCE,
+        waits: bool = True,
+        renewal: bool = False,
     ) -> T:
         """Run `work` in a transaction that commits exactly once, then send its hints.
 
         `work` is called again after a fault, until the database has been away for `patience` seconds.
+        Unless it `waits`, contention raises `Busy`.
         """
         in_doubt: list[tuple[Transaction, T]] = []
-        # If no history can show whether a commit landed, its hints go out anyway: stale ones do no harm.
-        hints: list[Hint] = []
 
         def attempt(tx: Transaction) -> tuple[Transaction, T]:
             for earlier, result in in_doubt:
-                if history.shows(tx, earlier):
-                    tx.commit()
+                if commit_marker.landed(tx, earlier):
+                    tx.flush(commit=True)
                     return earlier, result
-            result = work(tx)
+            tx.waits = waits
             try:
-                tx.commit()
+                result = work(tx)
+                tx.flush(commit=True)
             except Exception as error:
-                if tx.committing and classify(error) is Fault.AWAY:
-                    if tx.witness:
-                        in_doubt.append((tx, result))
-                    else:
-                        hints.extend(tx.hints)
+                fault = classify(error)
+                if fault is Fault.AWAY and tx.committing:
+                    in_doubt.append((tx, result))
+                elif fault is Fault.CONTENTION and not waits:
+                    raise Busy from error
                 raise
             return tx, result
 
+        hints: list[AnyHint] = []
         try:
-            committed, result = self.persist(lambda: self._borrow(pool, attempt, writes=True), patience)
+            committed, result = self.persist(partial(self._borrow, attempt, True, renewal), patience)
             hints += committed.hints
         except DatabaseUnavailable as error:
-            if in_doubt:
+            if any(tx.commit_marker for tx, _ in in_doubt):
                 doubt = "The change may have been committed: check, or repeat it with its idempotency key."
                 raise DatabaseUnavailable(f"{error} {doubt}") from error.__cause__
             raise
         finally:
+            for tx, _ in in_doubt:
+                if not tx.commit_marker:  # Nothing shows whether it landed. A stale hint does no harm.
+                    hints += tx.hints
             if hints:
                 self.send_hints(hints)
         return result
 
     def read(self, work: Callable[[Transaction], T], *, patience: float = _PATIENCE) -> T:
-        return self.persist(lambda: self._borrow("transactions", work, writes=False), patience)
+        return self.persist(partial(self._borrow, work, False, False), patience)
 
     def join(self, connection: Any) -> Transaction:
         """Our statements inside the open transaction of somebody else's DB-API connection."""
         self.prepare()
-        return Transaction(connection, self.dialect, self._max_packet)
+        return Transaction(connection, self.dialect, self.max_packet, self.own_hints)
 
     def prepare(self) -> None:
-        if not self._max_packet:
+        if not self.max_packet:
             self.persist(self._prepare, _PATIENCE)
+
+    def check_fits(self, size: int) -> None:
+        """Refuse a value before any of it is written. A write that fails ends its whole transaction."""
+        if size + PACKET_MARGIN > self.max_packet:
+            raise too_large(size, self.max_packet)
+
+    def check_version(self, tx: Transaction) -> None:
+        """Notice, within a second, a migration that this release cannot work with."""
+        if not 0 <= time.monotonic() - self._version_checked_at < versioning.CHECK_SECONDS:
+            versioning.check_compatible(tx)
+            self._version_checked_at = time.monotonic()
 
     def migrate(self) -> None:
         self.persist(lambda: self._prepare(versioning.migrate), _PATIENCE)
@@ -100,47 +125,53 @@ class Database:
 
     def _prepare(self, tables: Callable[[Connection, str], None] = versioning.ensure) -> None:
         # This pool has time-outs, so a server that accepts and never answers cannot hang us.
-        self.pools.get().transactions.take().close()
+        self.pools.get().transactions.raw_connection().close()
         with _schema_lock.get(), self.pools.get().handlers.connect() as connection:
             max_packet = versioning.check_server(connection)
-            self.dialect.mariadb = getattr(connection.dialect, "is_mariadb", False)
             tables(connection, self.settings.table_prefix)
         self.pools.get().handlers.dispose()
-        self._max_packet = max_packet
+        self.max_packet = max_packet
 
-    def _borrow(self, pool: str, work: Callable[[Transaction], T], *, writes: bool) -> T:
-        if not self._max_packet:
+    def _borrow(self, work: Callable[[Transaction], T], writes: bool, renewal: bool) -> T:
+        if not self.max_packet:
             self._prepare()
-        lender = getattr(self.pools.get(), pool)
-        pooled = lender.take()
-        connection = pooled.dbapi_connection
+        pools, sqlite, pooled = self.pools.get(), self.dialect.sqlite, None
+        if not (renewal or pools.permits.acquire(timeout=_POOL_WAIT_SECONDS)):
+            raise exc.TimeoutError("Every pooled connection is busy.")
         try:
-            kind = Transaction if self.dialect.sqlite else BatchedTransaction if writes else BatchedReads
-            if self.dialect.sqlite:
+            pooled = pools.transactions.raw_connection()
+            connection: Any = pooled.dbapi_connection
+            kind = Transaction if sqlite else PipelinedTransaction if writes else PipelinedReads
+            if sqlite:
                 connection.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
-            result = work(kind(connection, self.dialect, self._max_packet))
-            if self.dialect.sqlite and not writes:
+            tx = kind(connection, self.dialect, self.max_packet, self.own_hints)
+            self.check_version(tx)
+            result = work(tx)
+            if sqlite and not writes:
                 connection.rollback()
             return result
         except BaseException as error:
+            if pooled is None:
+                raise
             fault = classify(error)
             # Anything else may have struck in mid-conversation (a signal, a time limit).
             orderly = fault is Fault.CONTENTION or type(error).__module__.startswith("queuety_celery")
-            if not ((orderly or self.dialect.sqlite) and _rolled_back(connection)):
+            if not ((orderly or sqlite) and _rolled_back(connection)):
                 pooled.invalidate()
             if fault is Fault.AWAY:  # Its idle siblings are likely dead too.
-                lender.dispose()
+                pools.transactions.dispose()
             raise
         finally:
-            lender.give_back(pooled)
+            if pooled is not None:
+                pooled.close()
+            if not renewal:
+                pools.permits.release()
 
     def persist(self, attempt: Callable[[], T], patience: float) -> T:
         first_fault, pause = None, 0.0
         while True:
             try:
                 return attempt()
-            except Conflict:
-                raise
             except Exception as error:
                 if (fault := classify(error)) is None:
                     raise
@@ -165,7 +196,7 @@ class Database:
         if fault is Fault.REFUSED:
             return ConfigurationError(
                 f"The database at {self.address} refused us: {cause}. Check that it exists, and that "
-                "database_url names a user who may create, read and write its tables."
+                "database_url names a user who may create, alter, read and write its tables."
             )
         if fault is Fault.CONTENTION:
             return DatabaseUnavailable(

@@ -13,7 +13,11 @@ class Fault(Enum):
 
 
 class Conflict(Exception):
-    """A guarded statement matched no row: somebody else came first."""
+    """The job's lease is gone, so nothing may be written for it."""
+
+
+class Busy(Exception):
+    """A transaction that others depend on would have to wait for a lock, or has grown too large."""
 
 
 _BY_CODE = {

@@ -1,10 +1,10 @@
 """Finding and ending the database session in which an attempt's handler writes.
 
-The session holds a named lock, made from the attempt's token. A session id alone would not do: the
+The session holds a named lock, made from the attempt's lease. A session id alone would not do: the
 server reuses ids after a restart.
 """
 
-from .faults import mysql_code
+from ..tables.jobs import Job
 from .sql import Sql
 from .transaction import Transaction
 
@@ -15,16 +15,16 @@ _KILL = Sql("KILL :session")
 _ALREADY_GONE, _NOT_OURS = 1094, 1095
 
 
-def mark(tx: Transaction, token: int | None, *, held: bool) -> None:
+def mark(tx: Transaction, job: Job, *, marked: bool) -> None:
     if not tx.dialect.sqlite:
-        tx.rows(_MARK if held else _UNMARK, name=f"queuety:{token}")
+        tx.rows(_MARK if marked else _UNMARK, name=_name(job))
 
 
-def kill(tx: Transaction, token: int | None) -> None:
+def kill(tx: Transaction, job: Job) -> None:
     """End the session, if there is one, so that its locks do not block the next attempt."""
-    if not tx.dialect.sqlite and (session := tx.rows(_HOLDER, name=f"queuety:{token}")[0][0]):
-        try:
-            tx.count(_KILL, session=session)
-        except Exception as error:
-            if mysql_code(error) not in (_ALREADY_GONE, _NOT_OURS):
-                raise
+    if not tx.dialect.sqlite and (session := tx.rows(_HOLDER, name=_name(job))[0][0]):
+        tx.succeeds(_KILL, despite=(_ALREADY_GONE, _NOT_OURS), session=session)
+
+
+def _name(job: Job) -> str:
+    return f"queuety:{job.token or 0:x}:{job.workflow_id:x}:{job.slot:x}"

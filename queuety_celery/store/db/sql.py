@@ -2,8 +2,10 @@
 
 import re
 import time
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime, timedelta
+from itertools import chain
 from typing import Any
 
 from ..schema.metadata import NAMES
@@ -18,68 +20,90 @@ _MYSQL = {
     "for_share": "LOCK IN SHARE MODE",
     "skip_locked": "FOR UPDATE SKIP LOCKED",
     "insert_new": "INSERT IGNORE",
+    # Left to choose, the server may scan a small table, and wait at rows that others have locked.
     "by_key": "FORCE INDEX (PRIMARY)",
+    "delete_jobs": "DELETE `{prefix}jobs` FROM `{prefix}jobs` FORCE INDEX (PRIMARY)",
+    "by_lane": "FORCE INDEX (`{prefix}jobs_by_lane`)",
     # Left to choose, MariaDB ignores a bound on the id, and walks to it from one end of the status.
     "by_status": "FORCE INDEX (`{prefix}workflows_by_status`)",
     "by_name": "FORCE INDEX (`{prefix}workflows_by_name`)",
+    "or_update": "ON DUPLICATE KEY UPDATE",
 }
 # SQLite has one writer at a time, so it needs no row locks, and its clock is this machine's.
-_SQLITE = dict.fromkeys(_MYSQL, "") | {"now": ":clock", "insert_new": "INSERT OR IGNORE"}
+_SQLITE = dict.fromkeys(_MYSQL, "") | {
+    "now": ":clock",
+    "insert_new": "INSERT OR IGNORE",
+    "delete_jobs": "DELETE FROM `{prefix}jobs`",
+    "or_update": "ON CONFLICT DO UPDATE SET",
+}
 
 
 class Sql:
-    """A statement with `{table}` and `{clause}` names, `:parameters`, and `[lists]` of integers."""
+    """A statement with `{table}` and `{clause}` names, `:parameters`, and `[lists]` of integers.
 
-    def __init__(self, text: str, *, merges: bool = False) -> None:
-        """`merges`: an INSERT whose results nobody reads, so that several in a row can be one."""
+    `[job_keys]` is a condition that matches a list of jobs, each given as (workflow_id, slot).
+    """
+
+    def __init__(self, text: str) -> None:
         self.text = " ".join(text.split())
-        self.more_values = Sql(self.text.partition(" VALUES ")[2]) if merges else None
         self.reads = self.text.startswith("SELECT")
-        self.lists: list[str] = re.findall(r"\[(\w+)]", self.text)
+        self.lists: list[str] = list(dict.fromkeys(re.findall(r"\[(\w+)]", self.text)))
+
+
+class Rows(Sql):
+    """One INSERT for all the rows that a transaction puts into a table.
+
+    With `update`, a row that exists gets the new values of those columns. `first` is an assignment that
+    precedes theirs, and `delete` removes the rows that were put as None.
+    """
+
+    def __init__(
+        self, table: str, columns: str, *, update: str = "", first: str = "", delete: Sql | None = None
+    ) -> None:
+        changes = [*filter(None, [first]), *(f"{name} = NEW({name})" for name in update.split())]
+        upsert = f"{{or_update}} {', '.join(changes)}" if changes else ""
+        super().__init__(f"INSERT INTO {{{table}}} ({', '.join(columns.split())}) VALUES <rows> {upsert}")
+        self.delete = delete
 
 
 class Dialect:
     def __init__(self, *, sqlite: bool, prefix: str) -> None:
         self.sqlite = sqlite
-        self.mariadb = False  # Known once connected.
         self.offset = 0  # How far a test has moved the clock.
         clauses = {name: text.format(prefix=prefix) for name, text in (_SQLITE if sqlite else _MYSQL).items()}
-        self._names = clauses | {name: f"`{prefix}{name}`" for name in NAMES}
+        self._names = clauses | {name: f"`{prefix}{name}`" for name in (*NAMES, "version")}
         self._rendered: dict[Sql, str] = {}
 
-    def render(self, sql: Sql) -> str:
-        if (text := self._rendered.get(sql)) is None:
-            text = sql.text.format_map(self._names)
-            self._rendered[sql] = text = text if self.sqlite else re.sub(r":(\w+)", r"%(\1)s", text)
-        return text
-
-    def bind(self, sql: Sql, parameters: dict[str, Any]) -> tuple[str, Mapping[str, Any]]:
-        text = self.render(sql)
+    def bind(self, sql: Sql, parameters: dict[str, Any]) -> tuple[str, Any]:
+        text = self._rendered.get(sql) or self._render(sql)
         for name in sql.lists:
-            numbers = ",".join(f"{number:d}" for number in parameters.pop(name))
-            text = text.replace(f"[{name}]", f"({numbers or 'NULL'})")
+            values = parameters.pop(name)
+            listed = _matching(values) if name == "job_keys" else ",".join(map("{:d}".format, values))
+            text = text.replace(f"[{name}]", f"({listed or 'NULL'})")
         parameters["clock"] = self.offset + (time.time_ns() // 1000 if self.sqlite else 0)
         return text, parameters
 
-    def inline(self, sql: Sql, parameters: dict[str, Any]) -> str:
-        """The statement with its values in it, for a MySQL session of our own."""
-        text, bound = self.bind(sql, parameters)
-        return text % {
-            name: value if type(value) is int else _literal(value) for name, value in bound.items()
-        }
+    def bind_rows(self, sql: Rows, rows: Sequence[Sequence[Any]]) -> tuple[str, Any]:
+        row = f"({','.join(['?' if self.sqlite else '%s'] * len(rows[0]))})"
+        text = self._rendered.get(sql) or self._render(sql)
+        return text.replace("<rows>", ",".join([row] * len(rows))), tuple(chain.from_iterable(rows))
+
+    def _render(self, sql: Sql) -> str:
+        text = sql.text.format_map(self._names)
+        text = re.sub(r"NEW\((\w+)\)", r"excluded.\1" if self.sqlite else r"VALUES(\1)", text)
+        self._rendered[sql] = text = text if self.sqlite else re.sub(r":(\w+)", r"%(\1)s", text)
+        return text
 
 
-def _literal(value: str | bytes | bool | None) -> str:
-    """PyMySQL's own escaping goes character by character, and was a tenth of a step's Python.
-
-    A string is our JSON or one of our words, and so ASCII; users' names come as bytes. With both characters
-    doubled, no sql_mode lets it end early.
-    """
-    if isinstance(value, str):
-        return "'" + value.replace("\\", "\\\\").replace("'", "''") + "'"
-    if isinstance(value, bytes):
-        return f"X'{value.hex()}'"
-    return "NULL" if value is None else f"{value:d}"
+def _matching(job_keys: Iterable[tuple[int, int]]) -> str:
+    """MariaDB does not use the primary key for a list of pairs in an UPDATE or a DELETE."""
+    groups: defaultdict[str, list[str]] = defaultdict(list)
+    for workflow_id, slot in job_keys:
+        if slot == -1:  # The usual slot, which many workflows have in common.
+            groups["slot = -1 AND workflow_id"].append(f"{workflow_id:d}")
+        else:
+            groups[f"workflow_id = {workflow_id:d} AND slot"].append(f"{slot:d}")
+    return " OR ".join(map("{} IN ({})".format, groups, map(",".join, groups.values())))
 
 
 def micros(seconds: float) -> int:
@@ -94,8 +118,8 @@ def moment(timestamp: int) -> datetime:
     return _EPOCH + timedelta(microseconds=timestamp)
 
 
-# Escaping can double a payload, past the server's packet limit. JSON text holds no control characters,
-# so in a large payload three of them stand in for the characters that a driver would escape.
+# Escaping can double a payload, and twice the default max_state_bytes is past MariaDB's default packet.
+# JSON holds no control characters, so in a large payload three stand in for those that a driver escapes.
 def pack(text: str) -> str:
     if len(text) < 16_384:
         return text

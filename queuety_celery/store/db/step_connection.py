@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 from sqlalchemy import Connection, event
 from sqlalchemy.engine import ExceptionContext
 
 from ...errors import StepError
-from ..tables import history
-from . import sessions
+from ..tables.jobs import Job
+from . import commit_marker, sessions
 from .database import FOR_EVER, Database
 from .faults import Fault, classify
 from .sql import Sql
@@ -48,9 +49,9 @@ def _note_fault(context: ExceptionContext) -> None:
 
 
 class StepTransaction:
-    def __init__(self, database: Database, token: int | None) -> None:
+    def __init__(self, database: Database, job: Job) -> None:
         self._database = database
-        self._token = token
+        self._job = job
         database.persist(self._open, FOR_EVER)
 
     def _open(self) -> None:
@@ -66,7 +67,7 @@ class StepTransaction:
                 tx.run(_BEGIN_WRITING)
             # A handler may swallow a deadlock, which rolled everything back. This savepoint goes with it.
             tx.run(_SAVEPOINT)
-            sessions.mark(tx, self._token, held=True)
+            sessions.mark(tx, self._job, marked=True)
             tx.flush()
         except BaseException:
             self.discard()
@@ -82,19 +83,18 @@ class StepTransaction:
         tx = self._join()
         try:
             result = boundary(tx)
-            tx.commit()
+            tx.flush(commit=True)
         except Exception as error:
             self.discard()
             if not (fault := classify(error)):
                 raise
             in_doubt = tx.committing and fault is Fault.AWAY
-            if not (
-                in_doubt and self._database.transact(lambda new: history.shows(new, tx), patience=FOR_EVER)
-            ):
+            landed = partial(commit_marker.landed, earlier=tx)
+            if not (in_doubt and self._database.transact(landed, patience=FOR_EVER)):
                 raise WritesLost(str(error)) from error
         else:
             with suppress(Exception):  # It has committed. If this fails, `discard` drops the connection.
-                sessions.mark(tx, self._token, held=False)
+                sessions.mark(tx, self._job, marked=False)
                 Connection.close(self.connection)
             self.discard()
         self._database.send_hints(tx.hints)

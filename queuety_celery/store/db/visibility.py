@@ -12,9 +12,9 @@ import threading
 import time
 from typing import NamedTuple
 
-from ..tables import history
+from . import commit_marker
 from .database import Database
-from .transaction import Hint, Transaction
+from .transaction import AnyHint, Transaction
 
 log = logging.getLogger("queuety_celery")
 
@@ -24,7 +24,7 @@ _CAPACITY = 2_000
 
 class _Awaited(NamedTuple):
     workflow_id: int
-    hints: list[Hint]
+    hints: list[AnyHint]
     since: float
 
 
@@ -38,12 +38,12 @@ class Watcher:
         self._pid = os.getpid()
 
     def hint_when_visible(self, tx: Transaction) -> None:
-        if not (tx.hints and tx.witness):
+        if not (tx.hints and tx.commit_marker):
             return
         with self._changed:
             if len(self._awaited) >= _CAPACITY:
                 del self._awaited[next(iter(self._awaited))]
-            self._awaited[tx.id] = _Awaited(tx.witness, tx.hints, time.monotonic())
+            self._awaited[tx.id] = _Awaited(tx.commit_marker[0], tx.hints, time.monotonic())
             if not self._pause:
                 atexit.register(self._look)
                 threading.Thread(target=self._watch, name="queuety-commits", daemon=True).start()
@@ -77,9 +77,9 @@ class Watcher:
                 awaited = dict(self._awaited)
             if not awaited:
                 return
-            witnesses = {tx_id: each.workflow_id for tx_id, each in awaited.items()}
+            markers = {tx_id: each.workflow_id for tx_id, each in awaited.items()}
             try:
-                visible = self._database.read(lambda tx: history.committed_among(tx, witnesses))
+                visible = self._database.read(lambda tx: commit_marker.visible(tx, markers))
                 self._database.send_hints([hint for tx_id in visible for hint in awaited[tx_id].hints])
             except Exception as error:
                 log.warning("Could not see whether a caller's transaction has committed: %s", error)

@@ -13,6 +13,7 @@ from ..columns import NAME, PAYLOAD, SERIAL, TABLE_OPTIONS, Word, binary
 NAMES = (
     *("definitions", "workflows", "jobs", "history", "joins", "parts"),
     *("links", "signals", "chunks", "keys", "limits", "tickets", "purged", "reconciler"),
+    *("state_layers", "constants", "compatible"),
 )
 
 
@@ -39,13 +40,12 @@ class Tables:
                 **TABLE_OPTIONS,
             )
 
-        table("definitions", _key("hash", Word(64)), _column("document", PAYLOAD))
+        table("definitions", _key("hash", Word(64)), _column("body", PAYLOAD))
         table(
             "workflows",
             _column("revision", BigInteger),
             _column("record", PAYLOAD),
-            _column("state", PAYLOAD),
-            Column("bound", PAYLOAD),
+            _column("state_patch", PAYLOAD),
             _column("created_at", BigInteger),
             Column("finished_at", BigInteger),
             # Copies of what the record says, for the queries that look at many workflows.
@@ -54,6 +54,7 @@ class Tables:
             Column("cleanup", Word(12)),
             _column("retries", Integer),
             Column("parent_id", BigInteger),
+            _column("layer_bytes", BigInteger, server_default="0"),
             serial=True,
             by_status=["status", "id", "cleanup"],
             by_name=["name", "status", "id"],
@@ -63,7 +64,7 @@ class Tables:
             "jobs",
             _key("workflow_id"),
             _key("slot"),
-            _column("visit", BigInteger),
+            _column("step_seq", BigInteger),
             _column("position", Integer),
             _column("role", Word(16)),
             Column("subject", BigInteger),
@@ -74,13 +75,17 @@ class Tables:
             _column("due_at", BigInteger),
             Column("hinted_at", BigInteger),
             _column("resends", Integer, server_default="0"),
-            _column("passes", Integer, server_default="0"),
+            _column("bounces", Integer, server_default="0"),
             _column("retries", Integer, server_default="0"),
             _column("attempts", Integer),
             Column("token", BigInteger),
             Column("lease_until", BigInteger),
             Column("reason", Word(8)),
             Column("progress", PAYLOAD),
+            *(_column(name, Integer, server_default="0") for name in ("reruns", "overtaken")),
+            *(_column(name, Boolean, server_default="0") for name in ("rerouted", "shared", "alone")),
+            Column("lease_owner", BigInteger),
+            Column("failure", PAYLOAD),
             by_lane=["phase", "queue", "priority", "due_at"],
         )
         table(
@@ -90,7 +95,7 @@ class Tables:
             _column("happened_at", BigInteger),
             _column("event", Word(24)),
             Column("position", Integer),
-            Column("visit", BigInteger),
+            Column("step_seq", BigInteger),
             Column("details", PAYLOAD),
             Column("data", PAYLOAD),
             serial=True,
@@ -109,7 +114,7 @@ class Tables:
                     "failed",
                     "size",
                     "opened_at",
-                    "held",
+                    "to_retry",
                 )
             ),
         )
@@ -146,7 +151,7 @@ class Tables:
         table(
             "chunks",
             _key("workflow_id"),
-            _key("visit"),
+            _key("step_seq"),
             _key("seq"),
             _column("position", Integer),
             Column("content", PAYLOAD),
@@ -172,9 +177,11 @@ class Tables:
             _key("kind", Word(8)),
             _key("name", Word(32)),
             _key("number"),
-            *(_column(name, BigInteger) for name in ("at", "workflow_id", "slot", "visit")),
+            *(_column(name, BigInteger) for name in ("at", "workflow_id", "slot", "step_seq")),
         )
-        table("purged", _key("workflow_id"))
-        table(
-            "reconciler", _key("id", Integer), _column("passed_at", BigInteger), _column("by_beat", Boolean)
-        )
+        table("state_layers", _key("workflow_id"), _key("start"), _column("patch", PAYLOAD))
+        table("constants", _key("workflow_id"), Column("bound", PAYLOAD), Column("headers", PAYLOAD))
+        # The earlier versions whose code may still run on these tables. Each migration sets the list.
+        table("compatible", _key("version", Word(32)))
+        table("purged", _key("id"))
+        table("reconciler", _key("id", Integer), _column("ran_at", BigInteger), _column("by_beat", Boolean))

@@ -10,9 +10,13 @@ from pathlib import Path
 from sqlalchemy import Connection, inspect, text
 
 from ...errors import ConfigurationError, DatabaseUnavailable, OutdatedSchema
+from ..db.sql import Sql
+from ..db.transaction import Transaction
 
-HEAD = "0001"
+HEAD = "0002"
+CHECK_SECONDS = 1.0  # A running process looks at the version this often.
 _OLDEST = {"MySQL": (8, 0), "MariaDB": (10, 6)}
+_VERSION = Sql("SELECT version_num, EXISTS (SELECT 1 FROM {compatible} WHERE version = :head) FROM {version}")
 
 
 def check_server(connection: Connection) -> int:
@@ -42,15 +46,26 @@ def version(connection: Connection, prefix: str) -> str | None:
 
 
 def ensure(connection: Connection, prefix: str) -> None:
-    """Create the tables in an empty database. A newer schema is fine: workers upgrade one by one."""
+    """Create the tables, or finish creating them. Tables that have been used are never migrated unasked."""
     found = version(connection, prefix)
-    if found is None:
-        migrate(connection, prefix)
-    elif found < HEAD:
+    if found and found >= HEAD:
+        return
+    if found and connection.exec_driver_sql(f"SELECT 1 FROM `{prefix}definitions` LIMIT 1").first():
         raise OutdatedSchema(
             f"The database's tables are at version {found}, and this release needs {HEAD}. "
             "Run `queuety migrate`."
         )
+    migrate(connection, prefix)
+
+
+def check_compatible(tx: Transaction) -> None:
+    """Newer tables are accepted only if their migration has said that this release can work with them."""
+    for found, compatible in tx.rows(_VERSION, head=HEAD):
+        if found > HEAD and not compatible:
+            raise ConfigurationError(
+                f"The database's tables are at version {found}, which this release of queuety_celery, made "
+                f"for {HEAD}, cannot use. Upgrade this process."
+            )
 
 
 def migrate(connection: Connection, prefix: str) -> None:

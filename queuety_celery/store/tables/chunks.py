@@ -23,29 +23,29 @@ class Chunk(NamedTuple):
 
 class Stream(NamedTuple):
     workflow_id: int
-    visit: int
+    step_seq: int
 
 
-_STREAM = "workflow_id = :workflow_id AND visit = :visit"
+_STREAM = "workflow_id = :workflow_id AND step_seq = :step_seq"
 # Repeating it, after a COMMIT whose reply was lost, does nothing.
 _INSERT = Sql("""
-    {insert_new} INTO {chunks} (workflow_id, visit, seq, position, content)
-    VALUES (:workflow_id, :visit, :seq, :position, :content)
+    {insert_new} INTO {chunks} (workflow_id, step_seq, seq, position, content)
+    VALUES (:workflow_id, :step_seq, :seq, :position, :content)
 """)
 _AFTER = Sql(
     "SELECT seq, content FROM {chunks} WHERE " + _STREAM + " AND seq > :after ORDER BY seq LIMIT :limit"
 )
 _AMONG = """
-    SELECT visit FROM {chunks}
-    WHERE workflow_id = :workflow_id AND visit >= :visit AND (:position IS NULL OR position = :position)
+    SELECT step_seq FROM {chunks}
+    WHERE workflow_id = :workflow_id AND step_seq >= :step_seq AND (:position IS NULL OR position = :position)
 """
-_FIRST = Sql(_AMONG + "ORDER BY visit LIMIT 1")
-_LAST = Sql(_AMONG + "ORDER BY visit DESC LIMIT 1")
+_FIRST = Sql(_AMONG + "ORDER BY step_seq LIMIT 1")
+_LAST = Sql(_AMONG + "ORDER BY step_seq DESC LIMIT 1")
 _LAST_SEQ = Sql(
-    "SELECT seq FROM {chunks} WHERE workflow_id = :workflow_id ORDER BY visit DESC, seq DESC LIMIT 1"
+    "SELECT seq FROM {chunks} WHERE workflow_id = :workflow_id ORDER BY step_seq DESC, seq DESC LIMIT 1"
 )
 _STREAMS = Sql(
-    "SELECT DISTINCT visit, position FROM {chunks} WHERE workflow_id = :workflow_id ORDER BY visit"
+    "SELECT DISTINCT step_seq, position FROM {chunks} WHERE workflow_id = :workflow_id ORDER BY step_seq"
 )
 _HOLDING = Sql(_AMONG + "AND seq = :seq")
 
@@ -69,18 +69,20 @@ def scan(tx: Transaction, stream: Stream) -> Iterator[Chunk]:
         after = chunks[-1].seq
 
 
-def first_stream(tx: Transaction, workflow_id: int, position: int | None, from_visit: int) -> Stream | None:
-    row = tx.row(_FIRST, workflow_id=workflow_id, position=position, visit=from_visit)
+def first_stream(
+    tx: Transaction, workflow_id: int, position: int | None, from_step_seq: int
+) -> Stream | None:
+    row = tx.row(_FIRST, workflow_id=workflow_id, position=position, step_seq=from_step_seq)
     return Stream(workflow_id, *row) if row else None
 
 
 def last_stream(tx: Transaction, workflow_id: int, position: int | None = None) -> Stream | None:
-    row = tx.row(_LAST, workflow_id=workflow_id, position=position, visit=0)
+    row = tx.row(_LAST, workflow_id=workflow_id, position=position, step_seq=0)
     return Stream(workflow_id, *row) if row else None
 
 
 def stream_of(tx: Transaction, workflow_id: int, position: int | None, seq: int) -> Stream | None:
-    row = tx.row(_HOLDING, workflow_id=workflow_id, position=position, visit=0, seq=seq)
+    row = tx.row(_HOLDING, workflow_id=workflow_id, position=position, step_seq=0, seq=seq)
     return Stream(workflow_id, *row) if row else None
 
 
@@ -92,8 +94,8 @@ def last_seq(tx: Transaction, workflow_id: int) -> int:
 def streams(tx: Transaction, workflow_id: int) -> list[tuple[Stream, int]]:
     """Each of a workflow's streams, with its step's position."""
     return [
-        (Stream(workflow_id, visit), position)
-        for visit, position in tx.rows(_STREAMS, workflow_id=workflow_id)
+        (Stream(workflow_id, step_seq), position)
+        for step_seq, position in tx.rows(_STREAMS, workflow_id=workflow_id)
     ]
 
 

@@ -2,18 +2,20 @@
 
 from typing import TypeVar
 
+import msgspec
+
 from ...definition.model import Definition
 from ...errors import ConfigurationError
 from ..db.database import Database
 from ..db.sql import Sql, pack, unpack
 from ..db.transaction import Row, Transaction
+from . import constants
 from .workflows import Workflow
 
 T = TypeVar("T")
 
-_INSERT = Sql("{insert_new} INTO {definitions} (hash, document) VALUES (:hash, :document)")
-_DOCUMENT = Sql("SELECT document FROM {definitions} WHERE hash = :hash")
-_BOUND = Sql("SELECT bound FROM {workflows} WHERE id = :id")
+_INSERT = Sql("{insert_new} INTO {definitions} (hash, body) VALUES (:hash, :body)")
+_DOCUMENT = Sql("SELECT body FROM {definitions} WHERE hash = :hash")
 
 
 class Definitions:
@@ -30,13 +32,10 @@ class Definitions:
         self._database.transact(lambda tx: insert(tx, definition))
         _remember(self._committed, definition.stored.hash, None)
 
-    def cached(self, workflow: Workflow) -> Definition | None:
-        return self._parsed.get(_cache_key(workflow))
-
     def of(self, tx: Transaction, workflow: Workflow) -> Definition:
-        if definition := self.cached(workflow):
+        key = workflow.uid if workflow.bound else workflow.definition
+        if definition := self._parsed.get(key):
             return definition
-        bound = tx.run(_BOUND, id=workflow.id) if workflow.bound else None
 
         def document(reader: Transaction) -> Row | None:
             return reader.row(_DOCUMENT, hash=workflow.definition)
@@ -47,17 +46,19 @@ class Definitions:
                 f"The definition of workflow {workflow.id} is missing from the database. Restore the "
                 "definitions table, or restart the process that dispatched it and dispatch again."
             )
-        definition = Definition.parse(unpack(row[0]), unpack(bound.rows[0][0]) if bound else None)
-        return _remember(self._parsed, _cache_key(workflow), definition)
+        bound = constants.bound(tx, workflow.id) if workflow.bound else None
+        try:
+            return _remember(self._parsed, key, Definition.parse(unpack(row[0]), bound))
+        except msgspec.ValidationError as error:
+            raise ConfigurationError(
+                f"The definition of workflow {workflow.id} uses a feature that this release of "
+                f"queuety_celery does not have ({error}). Upgrade this process."
+            ) from None
 
 
 def insert(tx: Transaction, definition: Definition) -> None:
     for digest, member in sorted(definition.family.items()):
-        tx.run(_INSERT, hash=digest, document=pack(member.stored.text))
-
-
-def _cache_key(workflow: Workflow) -> str:
-    return workflow.uid if workflow.bound else workflow.definition
+        tx.run(_INSERT, hash=digest, body=pack(member.stored.text))
 
 
 def _remember(cache: dict[str, T], key: str, value: T) -> T:

@@ -1,17 +1,15 @@
 """Looking across all jobs. A lane is the jobs of one phase, queue and priority, in order of due time.
 
-Every query probes lanes by equality, so none slows down as sleeping workflows pile up. They read
-without locks; what they find is then changed by primary key, skipping what is locked.
+Every query probes lanes by equality, so none slows down as sleeping workflows pile up.
 """
 
-from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ..db import sessions
-from ..db.sql import SECOND, Sql, micros
-from ..db.transaction import Hint, Row, Transaction
-from . import workflows
-from .jobs import CALL, JOB
+from ... import codec
+from ...definition.options import Priority
+from ..db.sql import Sql, micros
+from ..db.transaction import Hint, Transaction
+from .jobs import COLUMNS, JOB, Job, decode
 
 
 class Lane(NamedTuple):
@@ -21,44 +19,32 @@ class Lane(NamedTuple):
     first_due: int
 
 
-class Expired(NamedTuple):
-    hint: Hint
-    token: int
-
-
-_HINT = "workflow_id, slot, visit, queue, label, due_at"
 _LANE = "phase = :phase AND queue = :queue AND priority = :priority AND due_at <= :due_by"
+_WAITING = [(phase, priority) for phase in ("timed", "hinted") for priority in range(len(Priority))]
+_FIRST_DUE = "(SELECT MIN(due_at) FROM {{jobs}} WHERE phase = '{}' AND queue = :queue AND priority = {})"
 
 _LANES = Sql("SELECT phase, queue, priority, MIN(due_at) FROM {jobs} GROUP BY phase, queue, priority")
-_DUE = Sql(f"SELECT {_HINT} FROM {{jobs}} WHERE {_LANE} ORDER BY due_at LIMIT :limit")
-_OVERTAKEN = Sql(f"""
-    SELECT {_HINT} FROM {{jobs}}
-    WHERE {_LANE} AND hinted_at + :grace * CASE WHEN resends < 2 THEN resends + 1 ELSE 3 END <= :due_by
-    ORDER BY due_at LIMIT :limit
+_QUEUE_LANES = Sql(f"SELECT JSON_ARRAY({', '.join(_FIRST_DUE.format(*lane) for lane in _WAITING)})")
+_DUE = Sql(f"""
+    SELECT {COLUMNS} FROM {{jobs}} {{by_lane}} WHERE {_LANE} AND due_at > :after ORDER BY due_at LIMIT :limit
 """)
-_URGENT = Sql(f"""
-    SELECT {_HINT} FROM {{jobs}}
-    WHERE phase = 'hinted' AND queue = :queue AND priority = :priority AND due_at <= {{now}}
-      AND slot >= {CALL}
-    ORDER BY due_at LIMIT 1
+_LOCK_DUE = Sql(_DUE.text + " {skip_locked}")
+_LOCK_HINTED = Sql(f"""
+    SELECT {COLUMNS} FROM {{jobs}}
+    WHERE {JOB} AND step_seq = :step_seq AND queue = :queue AND phase IN ('timed', 'hinted') {{for_update}}
 """)
-_EXPIRED = Sql(f"""
-    SELECT {_HINT}, token FROM {{jobs}}
-    WHERE phase = 'leased' AND lease_until < {{now}} LIMIT :limit
-""")
-_READ = Sql("SELECT phase, token, lease_until < {now} FROM {jobs} WHERE " + JOB)
-_LOCK = Sql(_READ.text + " {skip_locked}")
-_LOCK_WAITING = Sql(f"""
-    SELECT queue, label FROM {{jobs}}
-    WHERE {JOB} AND visit = :visit AND phase IN ('timed', 'hinted') AND due_at <= {{now}} + :delay
-    {{skip_locked}}
-""")
-_MARK_HINTED = Sql(f"""
-    UPDATE {{jobs}}
-    SET phase = 'hinted', resends = resends + :resent,
-        hinted_at = CASE WHEN due_at > {{now}} THEN due_at ELSE {{now}} END
-    WHERE {JOB}
-""")
+_IS_OVERTAKEN = f"""
+    {_LANE} AND hinted_at + :grace * CASE WHEN resends < 2 THEN resends + 1 ELSE 3 END <= :due_by
+"""
+_OVERTAKEN = Sql(f"SELECT workflow_id, slot FROM {{jobs}} WHERE {_IS_OVERTAKEN} ORDER BY due_at LIMIT :limit")
+_LOCK_OVERTAKEN = Sql(
+    f"SELECT {COLUMNS} FROM {{jobs}} {{by_key}} WHERE [job_keys] AND {_IS_OVERTAKEN} {{skip_locked}}"
+)
+_IS_ABANDONED = "phase = 'leased' AND (lease_until < {now} AND :owner IS NULL OR lease_owner = :owner)"
+_ABANDONED = Sql(f"SELECT {COLUMNS} FROM {{jobs}} WHERE {_IS_ABANDONED} LIMIT :limit")
+_LEASED = Sql(f"SELECT {COLUMNS} FROM {{jobs}} WHERE {JOB} AND token = :token")
+_STILL_ABANDONED = Sql(f"{_LEASED.text} AND {_IS_ABANDONED}")
+_LOCK_ABANDONED = Sql(_STILL_ABANDONED.text + " {skip_locked}")
 
 
 def lanes(tx: Transaction) -> list[Lane]:
@@ -70,70 +56,63 @@ def waiting(tx: Transaction) -> list[Lane]:
     return [lane for lane in lanes(tx) if lane.phase in ("timed", "hinted")]
 
 
-def due(tx: Transaction, lane: Lane, due_by: int, limit: int) -> list[Hint]:
-    rows = tx.rows(_DUE, **probe(lane), due_by=due_by, limit=limit)
-    return [_hint(row)._replace(delay=max(row[5] - tx.now, 0) / SECOND) for row in rows]
+def due_lanes(tx: Transaction, queue: str) -> list[Lane]:
+    """The lanes of a queue that have a due job: the highest priority first, and then the oldest."""
+    found = tx.run(_QUEUE_LANES, queue=queue.encode())
+    now = tx.read_clock()
+    due = [
+        Lane(phase, queue, priority, first_due)
+        for (phase, priority), first_due in zip(_WAITING, codec.loads(found.rows[0][0]), strict=True)
+        if first_due is not None and first_due <= now
+    ]
+    return sorted(due, key=urgency)
 
 
-def overtaken(tx: Transaction, lane: Lane, marker_sent_at: int, grace: float, limit: int) -> list[Hint]:
+def urgency(lane: Lane) -> tuple[int, int]:
+    return -lane.priority, lane.first_due
+
+
+def due(tx: Transaction, lane: Lane, limit: int) -> list[Job]:
+    return [decode(row) for row in tx.rows(_DUE, **probe(lane), after=0, due_by=tx.now, limit=limit)]
+
+
+def lock_due(tx: Transaction, lane: Lane, limit: int, *, within: int = 0) -> list[Job]:
+    """Lock the first due jobs that nobody else has locked; or those that fall due `within` that time."""
+    after = tx.now if within else 0
+    rows = tx.rows(_LOCK_DUE, **probe(lane), after=after, due_by=tx.now + within, limit=limit)
+    return [decode(row) for row in rows]
+
+
+def lock_hinted(tx: Transaction, hint: Hint) -> Job | None:
+    """The job, if it is due. This waits for its lock, whose holder may leave it unclaimed and unhinted."""
+    which = {"workflow_id": hint.workflow_id, "slot": hint.slot, "step_seq": hint.step_seq}
+    found = tx.run(_LOCK_HINTED, **which, queue=hint.queue.encode())
+    now = tx.read_clock()
+    return job if found.rows and (job := decode(found.rows[0])).due_at <= now else None
+
+
+def lock_overtaken(tx: Transaction, lane: Lane, marker_sent_at: int, grace: float, limit: int) -> list[Job]:
     """The unclaimed jobs that were hinted well before a marker which has since arrived."""
-    rows = tx.rows(_OVERTAKEN, **probe(lane), due_by=marker_sent_at, grace=micros(grace), limit=limit)
-    return [_hint(row) for row in rows]
+    which = probe(lane) | {"due_by": marker_sent_at, "grace": micros(grace)}
+    keys = tx.rows(_OVERTAKEN, **which, limit=limit)  # Without locks, since this may scan a long lane.
+    rows = tx.rows(_LOCK_OVERTAKEN, **which, job_keys=keys) if keys else ()
+    return sorted(map(decode, rows), key=lambda job: job.due_at)
 
 
-def most_urgent(tx: Transaction, queue: str, priorities: Iterable[int]) -> Hint | None:
-    """The oldest due call of the first of these priorities that has one."""
-    probes = [tx.run(_URGENT, queue=queue.encode(), priority=priority) for priority in priorities]
-    tx.flush()
-    return next((_hint(probe.rows[0]) for probe in probes if probe.rows), None)
+def abandoned(tx: Transaction, dead_owner: int | None, limit: int) -> list[Job]:
+    """The jobs that a dead process has leased or, given None, those whose leases have run out."""
+    return [decode(row) for row in tx.rows(_ABANDONED, owner=dead_owner, limit=limit)]
 
 
-def expired(tx: Transaction, limit: int) -> list[Expired]:
-    return [Expired(_hint(row), row[6]) for row in tx.rows(_EXPIRED, limit=limit)]
+def still_abandoned(tx: Transaction, job: Job, dead_owner: int | None, *, lock: bool) -> bool:
+    which = {"workflow_id": job.workflow_id, "slot": job.slot, "token": job.token}
+    return bool(tx.rows(_LOCK_ABANDONED if lock else _STILL_ABANDONED, **which, owner=dead_owner))
 
 
-def seize(tx: Transaction, lease: Expired) -> bool:
-    """Lock an expired lease's job, and a call's workflow, unless it was renewed or finished since."""
-    job = {"workflow_id": lease.hint.workflow_id, "slot": lease.hint.slot}
-    still_expired = ("leased", lease.token, 1)
-    if tx.row(_READ, **job) != still_expired:
-        return False
-    # Before the lock, because a worker that froze in its handler's transaction may hold the job's row.
-    sessions.kill(tx, lease.token)
-    if lease.hint.slot == CALL and not workflows.try_lock(tx, lease.hint.workflow_id):
-        return False
-    return tx.row(_LOCK, **job) == still_expired
-
-
-def mark_hinted(tx: Transaction, hints: Sequence[Hint], *, resent: bool) -> list[Hint]:
-    """Note that these jobs are being hinted now. Returns those that still need it.
-
-    A stale hint leaves alone a job that has been put off since.
-    """
-    locks = [
-        tx.run(
-            _LOCK_WAITING,
-            workflow_id=hint.workflow_id,
-            slot=hint.slot,
-            visit=hint.visit,
-            delay=micros(hint.delay),
-        )
-        for hint in hints
-    ]
-    tx.flush()
-    waiting = [
-        hint._replace(queue=queue.decode(), label=label.decode())
-        for hint, lock in zip(hints, locks, strict=True)
-        for queue, label in lock.rows
-    ]
-    for hint in waiting:
-        tx.run(_MARK_HINTED, workflow_id=hint.workflow_id, slot=hint.slot, resent=int(resent))
-    return waiting
+def leased(tx: Transaction, workflow_id: int, slot: int, token: int) -> Job | None:
+    row = tx.row(_LEASED, workflow_id=workflow_id, slot=slot, token=token)
+    return decode(row) if row else None
 
 
 def probe(lane: Lane) -> dict[str, object]:
     return {"phase": lane.phase, "queue": lane.queue.encode(), "priority": lane.priority}
-
-
-def _hint(row: Row) -> Hint:
-    return Hint(row[0], row[1], row[2], row[3].decode(), row[4].decode())

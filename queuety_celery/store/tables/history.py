@@ -5,7 +5,7 @@ from enum import StrEnum
 from typing import Any, NamedTuple
 
 from ... import codec
-from ..db.sql import Sql, pack, unpack
+from ..db.sql import Rows, Sql, pack, unpack
 from ..db.transaction import Transaction
 
 
@@ -33,18 +33,12 @@ class Entry(NamedTuple):
     at: int
     event: Event
     position: int | None
-    visit: int | None
+    step_seq: int | None
     details: dict[str, Any]
     data: str | None
 
 
-_APPEND = Sql(
-    """
-    INSERT INTO {history} (workflow_id, transaction_id, happened_at, event, position, visit, details, data)
-    VALUES (:workflow_id, :transaction_id, {now}, :event, :position, :visit, :details, :data)
-""",
-    merges=True,
-)
+_APPEND = Rows("history", "workflow_id transaction_id happened_at event position step_seq details data")
 _SIZES = Sql("""
     SELECT id, LENGTH(data) FROM {history}
     WHERE workflow_id = :workflow_id AND id > :after
@@ -60,16 +54,9 @@ _COUNTS = Sql("""
     WHERE workflow_id = :workflow_id AND event IN ('step_completed', 'compensated') GROUP BY position, event
 """)
 _ENTRIES = Sql("""
-    SELECT id, happened_at, event, position, visit, details, data FROM {history}
+    SELECT id, happened_at, event, position, step_seq, details, data FROM {history}
     WHERE id IN [ids] ORDER BY id
 """)
-_LOCK_WORKFLOW = Sql("SELECT 1 FROM {workflows} WHERE id = :workflow_id {for_update}")
-_WRITTEN_BY = Sql(
-    "SELECT 1 FROM {history} WHERE workflow_id = :workflow_id AND transaction_id = :transaction_id LIMIT 1"
-)
-_COMMITTED = Sql(
-    "SELECT transaction_id FROM {history} WHERE workflow_id IN [workflows] AND transaction_id IN [ids]"
-)
 _PAGE_BYTES = 16 * 2**20
 
 
@@ -78,21 +65,14 @@ def append(
     workflow_id: int,
     event: Event,
     position: int | None = None,
-    visit: int | None = None,
+    step_seq: int | None = None,
     details: dict[str, Any] | None = None,
     data: str | None = None,
 ) -> None:
-    tx.witness = tx.witness or workflow_id
-    tx.run(
-        _APPEND,
-        workflow_id=workflow_id,
-        transaction_id=tx.id,
-        event=event.value,
-        position=position,
-        visit=visit,
-        details=codec.dumps(details) if details else None,
-        data=data and pack(data),
-    )
+    tx.commit_marker = tx.commit_marker or (workflow_id, None)
+    text = codec.dumps(details) if details else None
+    row = workflow_id, tx.id, tx.now, str(event), position, step_seq, text, data and pack(data)
+    tx.put(_APPEND, row, size=len(text or "") + len(data or ""))
 
 
 def page(
@@ -117,8 +97,8 @@ def page(
         if (size := size + (length or 0)) > _PAGE_BYTES:
             break
     entries = [
-        Entry(id_, at, Event(event), position, visit, codec.loads(details or "{}"), data and unpack(data))
-        for id_, at, event, position, visit, details, data in (tx.rows(_ENTRIES, ids=ids) if ids else ())
+        Entry(id_, at, Event(event), position, step_seq, codec.loads(details or "{}"), data and unpack(data))
+        for id_, at, event, position, step_seq, details, data in (tx.rows(_ENTRIES, ids=ids) if ids else ())
     ]
     return entries[::-1] if newest_first else entries
 
@@ -134,18 +114,3 @@ def counts_by_step(tx: Transaction, workflow_id: int) -> dict[tuple[int, Event],
     """How often each position was completed, and compensated."""
     rows = tx.rows(_COUNTS, workflow_id=workflow_id)
     return {(position, Event(event)): count for position, event, count in rows}
-
-
-def shows(tx: Transaction, earlier: Transaction) -> bool:
-    """Whether a transaction whose COMMIT got no reply has landed.
-
-    The lock waits for it if it is still under way. If it has not even begun, the lock is now ours, and
-    its guards will fail.
-    """
-    tx.run(_LOCK_WORKFLOW, workflow_id=earlier.witness)
-    return bool(tx.rows(_WRITTEN_BY, workflow_id=earlier.witness, transaction_id=earlier.id))
-
-
-def committed_among(tx: Transaction, witnesses: dict[int, int]) -> set[int]:
-    """Which of these transactions, each given with a workflow that it wrote to, can be seen by now."""
-    return {row[0] for row in tx.rows(_COMMITTED, workflows=witnesses.values(), ids=witnesses.keys())}

@@ -1,127 +1,132 @@
 """The jobs table: live work only.
 
-A job is `timed` until a hint is on its way, then `hinted`, then `leased`; or `parked` by a pause, or
-`held` by a limit.
+A job is `timed` until a hint of its own is on its way, then `hinted`, then `leased`; or `parked` by a pause,
+or `limited` by a limit. A `timed` job that is already due relies on a backlog hint.
+
 Jobs are changed by primary key. A scan could wait for a neighbouring row that a caller's open transaction
 has inserted.
 """
 
 import secrets
+from collections.abc import Collection
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-from ..db.sql import SECOND, Sql, micros
-from ..db.transaction import Hint, Statement, Transaction
+import msgspec
+
+from ... import codec
+from ...errors import Failure
+from ...processes import PerProcess
+from ..db.faults import Conflict
+from ..db.sql import SECOND, Rows, Sql, micros
+from ..db.transaction import BacklogHint, Hint, Row, Statement, Transaction
 
 # A job's slot says what it is for. Items and branches count up from 0, and wake jobs, of which any
 # number may be waiting, lie at random below these three.
 CALL, TIMER, DEADLINE = -1, -2, -3
 
+Key = tuple[int, int]
+Phase = Literal["timed", "hinted", "leased", "parked", "limited"]
 Reason = Literal["retry", "limit", "handler"]
+
+# Marks this process's leases, so that its parent can free them if it dies.
+lease_owner = PerProcess(lambda: secrets.randbits(63))
 
 
 class Role(StrEnum):
-    # These run a handler, under a lease.
+    # These run a handler.
     STEP = "step"
     ITEM = "item"
     REDUCER = "reducer"
     COMPENSATION = "compensation"
     ON_CANCEL = "on_cancel"
     ON_FAILURE = "on_failure"
-    # These run none. Each is one transaction, so it needs no lease.
-    WAKE = "look"
+    # These are the engine's own.
+    WAKE = "wake"
     DEADLINE = "deadline"
     CANCEL = "cancel"
     CANCEL_ALL = "cancel_all"
     RETRY = "retry"
+    REPORT = "report"  # Shows the host app a final failure that no traced attempt raised.
 
 
 @dataclass(slots=True)
 class Job:
     workflow_id: int
     slot: int
-    visit: int
+    step_seq: int
     position: int
     role: Role
     label: str
     queue: str  # Empty for wherever Celery routes it.
     priority: int
     subject: int | None = None  # The workflow that a wake job is about.
-    attempts: int = 0
-    passes: int = 0  # How often a worker has handed it back unstarted.
-    retries: int = 0  # How many of its attempts ended in a retry that the handler itself asked for.
+    due_at: int = 0
+    reason: Reason | None = None  # Why it waits. A job that a limit has called up keeps "limit".
     token: int | None = None
-    was_held: bool = False  # A limit has called it up, and keeps a place for it.
-    has_progress: bool = False
+    attempts: int = 0
+    retries: int = 0  # How many of its attempts ended in a retry that the handler itself asked for.
+    reruns: int = 0  # How often a database fault has taken its handler's writes.
+    bounces: int = 0  # How often it has reached a worker that cannot run it.
+    overtaken: int = 0  # How often it has given way to a higher priority.
+    resends: int = 0  # How often its hint was lost.
+    rerouted: bool = False  # A worker that knows its handler has chosen its queue.
+    shared: bool = False  # It is leased together with other jobs.
+    alone: bool = False  # A set that it was in has died, so it joins no other.
+
+    @property
+    def key(self) -> Key:
+        return self.workflow_id, self.slot
 
     @property
     def index(self) -> int | None:
         return self.slot if self.slot >= 0 else None
 
-    def hint(self, delay: float = 0.0) -> Hint:
-        return Hint(self.workflow_id, self.slot, self.visit, self.queue, self.label, delay)
-
 
 class Live(NamedTuple):
     slot: int
     role: str
-    phase: str
+    phase: Phase
     due_at: int
     reason: Reason | None
     progress: str | None
 
 
 JOB = "workflow_id = :workflow_id AND slot = :slot"
-HELD = JOB + " AND token = :token"
-_FREE = "token = NULL, lease_until = NULL, resends = 0, hinted_at = {now}"
-
-_INSERT = Sql(
-    """
-    INSERT INTO {jobs} (workflow_id, slot, visit, position, role, subject, label, queue, priority,
-                        phase, due_at, hinted_at, attempts, token, lease_until)
-    VALUES (:workflow_id, :slot, :visit, :position, :role, :subject, :label, :queue, :priority,
-            :phase, COALESCE(:due_at, {now}), {now}, :attempts, :token, {now} + :lease)
-""",
-    merges=True,
+# Each column of a result costs the driver more than a number in a JSON array does.
+COLUMNS = """
+    JSON_ARRAY(workflow_id, slot, step_seq, position, role, priority, subject, due_at, reason, token,
+               attempts, retries, reruns, bounces, overtaken, resends, rerouted, shared, alone), label, queue
+"""
+_ROLES = {role.value: role for role in Role}
+_CHANGING = """
+    step_seq position role label queue priority subject due_at reason token attempts retries reruns bounces
+    overtaken resends rerouted shared alone phase hinted_at lease_until lease_owner
+"""
+_PUT = Rows(
+    "jobs",
+    "workflow_id slot" + _CHANGING,
+    update=_CHANGING,
+    # A job takes over the row of the one before it in its slot, but not that one's progress.
+    first="progress = CASE WHEN step_seq = NEW(step_seq) AND role = NEW(role) THEN progress END",
+    delete=Sql("{delete_jobs} WHERE [job_keys]"),
 )
-_SUCCEED = (
-    "UPDATE {jobs} SET visit = :visit, position = :position, role = :role, label = :label, "
-    "priority = :priority, passes = 0, retries = 0, reason = NULL, progress = NULL, "
+_TOKENS = Sql("SELECT workflow_id, slot, token FROM {jobs} {by_key} WHERE [job_keys]")
+_LOCK_TOKENS = {True: Sql(_TOKENS.text + " {for_update}"), False: Sql(_TOKENS.text + " {skip_locked}")}
+_RENEW = Sql("UPDATE {jobs} {by_key} SET lease_until = {now} + :lease WHERE [job_keys]")
+_SET_PROGRESS = Sql("UPDATE {jobs} SET progress = :progress WHERE " + JOB)
+_SET_FAILURE = Sql("UPDATE {jobs} SET failure = :failure WHERE " + JOB)
+_FAILURE = Sql("SELECT failure FROM {jobs} WHERE " + JOB)
+_HOLDER_STATUS = Sql(
+    f"SELECT w.status FROM {{jobs}} JOIN {{workflows}} w ON w.id = workflow_id WHERE {JOB} AND token = :token"
 )
-_SUCCEED_LEASED = Sql(_SUCCEED + "attempts = 1, lease_until = {now} + :lease WHERE " + HELD)
-_SUCCEED_HINTED = Sql(
-    _SUCCEED + "attempts = 0, queue = :queue, phase = 'hinted', due_at = {now}, " + _FREE + " WHERE " + HELD
-)
-_FINISH = Sql("DELETE FROM {jobs} WHERE " + HELD)
-_FINISH_ALL = Sql(
-    "DELETE FROM {jobs} WHERE workflow_id = :workflow_id AND slot IN [slots] AND token = :token"
-)
-_RELEASE = Sql(f"""
-    UPDATE {{jobs}}
-    SET visit = :visit, position = :position, label = :label,
-        phase = :phase, due_at = COALESCE(:due_at, due_at), reason = :reason, attempts = :attempts,
-        passes = :passes, retries = :retries, queue = :queue, priority = :priority, {_FREE}
-    WHERE {HELD}
-""")
-_TRY_LOCK = Sql("SELECT 1 FROM {jobs} WHERE " + JOB + " {skip_locked}")
-_RENEW = Sql("UPDATE {jobs} SET lease_until = {now} + :lease WHERE " + JOB + " AND token = :token")
-_FENCE = Sql("UPDATE {jobs} SET progress = COALESCE(:progress, progress) WHERE " + HELD)
-_STILL_WANTED = Sql(
-    f"SELECT w.status FROM {{jobs}} j JOIN {{workflows}} w ON w.id = j.workflow_id WHERE {HELD}"
-)
-_DELETE = Sql("DELETE FROM {jobs} WHERE " + JOB)
-_DELETE_UNLEASED = Sql(_DELETE.text + " AND token IS NULL")
-_PARK = Sql("UPDATE {jobs} SET phase = 'parked' WHERE " + JOB)
-_PARKED = Sql("""
-    SELECT slot, visit, queue, label, due_at FROM {jobs}
-    WHERE workflow_id = :workflow_id AND phase = 'parked'
-""")
-_UNPARK = Sql("UPDATE {jobs} SET phase = :phase, " + _FREE + " WHERE " + JOB)
+_DELETE_UNLEASED = Sql(f"DELETE FROM {{jobs}} WHERE {JOB} AND token IS NULL")
+_PARKED = Sql(f"SELECT {COLUMNS} FROM {{jobs}} WHERE workflow_id = :workflow_id AND phase = 'parked'")
 _HAS_WAKE = Sql(f"SELECT 1 FROM {{jobs}} WHERE workflow_id = :workflow_id AND slot < {DEADLINE} LIMIT 1")
 _CALL_UP = Sql(f"""
-    UPDATE {{jobs}} SET phase = :phase, due_at = :due_at, {_FREE}
-    WHERE {JOB} AND visit = :visit AND phase IN ('held', 'timed', 'hinted') AND reason = 'limit'
+    UPDATE {{jobs}} SET phase = :phase, due_at = :due_at, resends = 0, hinted_at = {{now}}
+    WHERE {JOB} AND step_seq = :step_seq AND phase IN ('limited', 'timed', 'hinted') AND reason = 'limit'
 """)
 _LIVE = Sql(f"""
     SELECT slot, role, phase, due_at, reason, progress FROM {{jobs}}
@@ -129,124 +134,128 @@ _LIVE = Sql(f"""
 """)
 
 
+def decode(row: Row) -> Job:
+    """A role that only a newer release knows stays a plain string."""
+    workflow_id, slot, step_seq, position, role, *rest = codec.loads(row[0])
+    return Job(
+        workflow_id, slot, step_seq, position, _ROLES.get(role, role), row[1].decode(), row[2].decode(), *rest
+    )
+
+
 def wake_slot() -> int:
     return DEADLINE - 1 - secrets.randbits(52)
 
 
-def add(
-    tx: Transaction, job: Job, *, at: int | None = None, since: int | None = None, lease: float = 0
-) -> None:
-    """Insert a job that falls due `at` some time, or has been due `since` one, or is due now."""
-    delay = max(at - tx.now, 0) / SECOND if at else 0
-    tx.run(
-        _INSERT,
-        **_identity(job),
-        **_purpose(job),
-        subject=job.subject,
-        queue=job.queue.encode(),
-        phase="leased" if job.token else "timed" if delay else "hinted",
-        due_at=at or since,
-        attempts=job.attempts,
-        lease=micros(lease) if job.token else None,
+def put(tx: Transaction, job: Job, phase: Phase, lease: float = 0) -> None:
+    """Store a job as it now stands. It must be new, or locked by this transaction."""
+    leased, now = phase == "leased", tx.now
+    job.token, job.shared = (tx.id, job.shared) if leased else (None, False)
+    key = job.workflow_id, job.slot
+    row = (
+        *(*key, job.step_seq, job.position, str(job.role), job.label.encode(), job.queue.encode()),
+        *(job.priority, job.subject, job.due_at, job.reason, job.token, job.attempts, job.retries),
+        *(job.reruns, job.bounces, job.overtaken, job.resends, +job.rerouted, +job.shared, +job.alone, phase),
+        max(now, job.due_at) if phase == "hinted" else None,
+        *((now + round(lease * SECOND), lease_owner.get()) if leased else (None, None)),
     )
-    if not job.token:
-        tx.hints.append(job.hint(delay))
+    tx.put(_PUT, row, key=key, size=len(job.label) + len(job.queue))
+    if leased and not tx.commit_marker:
+        tx.commit_marker = key
 
 
-def differs_only_in_place(finished: Job, job: Job) -> bool:
-    """Whether the row of a job that has finished would do as it is for the next."""
-    same_purpose = finished.role is job.role is Role.STEP and finished.priority == job.priority
-    used = finished.passes or finished.retries or finished.was_held or finished.has_progress
-    return same_purpose and finished.token == job.token and finished.attempts == job.attempts and not used
+def schedule(tx: Transaction, job: Job, *, at: int = 0) -> None:
+    """Store a job that waits for a worker, and see that one hears of it. `at` may lie in the past."""
+    job.due_at, job.resends = at or job.due_at or tx.now, 0
+    if job.due_at > tx.now:
+        put(tx, job, "timed")
+        tx.hints.append(hint_for(tx, job))
+        return
+    earlier = tx.due_by_queue.get(job.queue, 0)
+    tx.due_by_queue[job.queue] = earlier + 1
+    put(tx, job, "hinted" if earlier < tx.own_hints else "timed")
+    if earlier < tx.own_hints:
+        tx.hints.append(hint_for(tx, job))
+    elif earlier == tx.own_hints:
+        tx.hints.append(BacklogHint(job.queue, tx.now))
 
 
-def succeed(tx: Transaction, finished: Job, job: Job, lease: float) -> None:
-    """Finish one job and add the next in a single fenced statement, by reusing the row."""
-    if not job.token:
-        tx.expect(_SUCCEED_HINTED, **_identity(finished), **_purpose(job), queue=job.queue.encode())
-        tx.hints.append(job.hint())
-    else:
-        tx.expect(_SUCCEED_LEASED, **_identity(finished), **_purpose(job), lease=micros(lease))
+def send_own_hint(tx: Transaction, job: Job) -> None:
+    put(tx, job, "hinted")
+    tx.hints.append(hint_for(tx, job))
 
 
-def finish(tx: Transaction, job: Job, *others: Job) -> Statement:
-    """`others` must be of the same workflow, under the same token."""
-    if others:
-        slots = [each.slot for each in (job, *others)]
-        return tx.expect(_FINISH_ALL, len(slots), workflow_id=job.workflow_id, slots=slots, token=job.token)
-    return tx.expect(_FINISH, **_identity(job))
+def hint_for(tx: Transaction, job: Job) -> Hint:
+    delay = max(job.due_at - tx.now, 0) / SECOND
+    return Hint(job.workflow_id, job.slot, job.step_seq, job.queue, job.label, delay)
 
 
-def release(
-    tx: Transaction,
-    job: Job,
-    *,
-    delay: float = 0,
-    reason: Reason | None = None,
-    phase: Literal["parked", "held"] | None = None,
-) -> None:
-    """Give up a lease, and store `job` as it now stands."""
-    tx.expect(
-        _RELEASE,
-        **_identity(job),
-        phase=phase or ("timed" if delay else "hinted"),
-        due_at=tx.now + micros(delay) if delay else None,
-        reason=reason,
-        attempts=job.attempts,
-        passes=job.passes,
-        retries=job.retries,
-        queue=job.queue.encode(),
-        **_purpose(job),
-    )
-    if not phase:
-        tx.hints.append(job.hint(delay))
+def delete(tx: Transaction, workflow_id: int, slot: int) -> None:
+    tx.put(_PUT, None, key=(workflow_id, slot))
 
 
-def renew(tx: Transaction, job: Job, lease: float) -> bool:
+def delete_unless_leased(tx: Transaction, workflow_id: int, slot: int) -> None:
+    tx.run(_DELETE_UNLEASED, workflow_id=workflow_id, slot=slot)
+
+
+def lock_tokens(tx: Transaction, keys: Collection[Key]) -> Statement:
+    """The fence: a worker writes for a job only if this finds the row (workflow_id, slot, its token)."""
+    return tx.run(_LOCK_TOKENS[tx.waits], job_keys=keys)
+
+
+def tokens(tx: Transaction, keys: Collection[Key]) -> set[Row]:
+    """The same rows without a lock, to tell a job that was skipped from one that was lost."""
+    return set(tx.rows(_TOKENS, job_keys=keys))
+
+
+def fence(tx: Transaction, job: Job) -> None:
+    found = lock_tokens(tx, [job.key])
+    tx.flush()
+    if (*job.key, job.token) not in found.rows:
+        raise Conflict
+
+
+def renew(tx: Transaction, leases: Collection[Row], seconds: float) -> set[Key]:
     """Skips a row that is locked, as by its own long boundary: that must not hold up other renewals."""
-    if unlocked := bool(tx.rows(_TRY_LOCK, **_identity(job))):
-        tx.run(_RENEW, **_identity(job), lease=micros(lease))
-    return unlocked
+    tx.waits = False
+    found = lock_tokens(tx, [lease[:2] for lease in leases])
+    tx.flush()
+    if kept := {(workflow_id, slot) for workflow_id, slot, _ in set(found.rows).intersection(leases)}:
+        tx.run(_RENEW, job_keys=kept, lease=micros(seconds))
+    return kept
 
 
-def fence(tx: Transaction, job: Job, progress: str | None = None) -> None:
-    """Make the rest of the transaction conditional on the lease."""
-    job.has_progress |= progress is not None
-    tx.expect(_FENCE, **_identity(job), progress=progress)
+def set_progress(tx: Transaction, job: Job, progress: str) -> None:
+    tx.run(_SET_PROGRESS, workflow_id=job.workflow_id, slot=job.slot, progress=progress)
+
+
+def set_failure(tx: Transaction, job: Job, failure: Failure) -> None:
+    text = codec.dumps(msgspec.to_builtins(failure))
+    tx.run(_SET_FAILURE, workflow_id=job.workflow_id, slot=job.slot, failure=text)
+
+
+def failure(tx: Transaction, job: Job) -> Failure | None:
+    """What a `REPORT` job is about."""
+    row = tx.row(_FAILURE, workflow_id=job.workflow_id, slot=job.slot)
+    return msgspec.convert(codec.loads(row[0]), Failure) if row else None
 
 
 def holder_status(tx: Transaction, job: Job) -> str | None:
     """The status of the job's workflow, or None if the lease is gone."""
-    row = tx.row(_STILL_WANTED, **_identity(job))
+    row = tx.row(_HOLDER_STATUS, workflow_id=job.workflow_id, slot=job.slot, token=job.token)
     return row[0] if row else None
-
-
-def delete(tx: Transaction, workflow_id: int, slot: int, *, spare_leased: bool = False) -> None:
-    tx.run(_DELETE_UNLEASED if spare_leased else _DELETE, workflow_id=workflow_id, slot=slot)
 
 
 def call_up(tx: Transaction, job: Job, at: int) -> None:
     """Say when a job that waits for a limit is due."""
-    delay = max(at - tx.now, 0) / SECOND
-    tx.run(
-        _CALL_UP,
-        **_identity(job),
-        visit=job.visit,
-        phase="timed" if delay else "hinted",
-        due_at=max(at, tx.now),
-    )
-    tx.hints.append(job.hint(delay))
-
-
-def park(tx: Transaction, job: Job) -> None:
-    tx.run(_PARK, workflow_id=job.workflow_id, slot=job.slot)
+    job.due_at = max(at, tx.now)
+    which = {"workflow_id": job.workflow_id, "slot": job.slot, "step_seq": job.step_seq}
+    tx.run(_CALL_UP, **which, phase="timed" if at > tx.now else "hinted", due_at=job.due_at)
+    tx.hints.append(hint_for(tx, job))
 
 
 def unpark(tx: Transaction, workflow_id: int) -> None:
-    for slot, visit, queue, label, due_at in tx.rows(_PARKED, workflow_id=workflow_id):
-        delay = max(due_at - tx.now, 0) / SECOND
-        tx.run(_UNPARK, workflow_id=workflow_id, slot=slot, phase="timed" if delay else "hinted")
-        tx.hints.append(Hint(workflow_id, slot, visit, queue.decode(), label.decode(), delay))
+    for row in tx.rows(_PARKED, workflow_id=workflow_id):
+        schedule(tx, decode(row))
 
 
 def has_wake(tx: Transaction, workflow_id: int) -> bool:
@@ -256,18 +265,3 @@ def has_wake(tx: Transaction, workflow_id: int) -> bool:
 def live(tx: Transaction, workflow_id: int, limit: int = 2**31) -> list[Live]:
     """A workflow's calls and timers."""
     return [Live(*row) for row in tx.rows(_LIVE, workflow_id=workflow_id, limit=limit)]
-
-
-def _identity(job: Job) -> dict[str, Any]:
-    return {"workflow_id": job.workflow_id, "slot": job.slot, "token": job.token}
-
-
-def _purpose(job: Job) -> dict[str, Any]:
-    label = job.label.encode()
-    return {
-        "visit": job.visit,
-        "position": job.position,
-        "role": job.role.value,
-        "label": label,
-        "priority": job.priority,
-    }

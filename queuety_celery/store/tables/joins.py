@@ -15,7 +15,7 @@ class Tally:
     failed: int = 0
     size: int = 0  # The least that the state will take once the outcome is in it.
     opened_at: int = 0
-    held: int = 0  # Of the failed: those that a retry will run again, when there is room.
+    to_retry: int = 0  # Of the failed: those that a retry will run again, when there is room.
 
     @property
     def ended(self) -> int:
@@ -27,17 +27,17 @@ class Tally:
 
 
 _INSERT = Sql("""
-    INSERT INTO {joins} (workflow_id, total, started, claimed, succeeded, failed, size, opened_at, held)
-    VALUES (:workflow_id, :total, :started, :claimed, :succeeded, :failed, :size, :opened_at, :held)
+    INSERT INTO {joins} (workflow_id, total, started, claimed, succeeded, failed, size, opened_at, to_retry)
+    VALUES (:workflow_id, :total, :started, :claimed, :succeeded, :failed, :size, :opened_at, :to_retry)
 """)
 _LOAD = Sql("""
-    SELECT total, started, claimed, succeeded, failed, size, opened_at, held FROM {joins}
+    SELECT total, started, claimed, succeeded, failed, size, opened_at, to_retry FROM {joins}
     WHERE workflow_id = :workflow_id
 """)
 _SAVE = Sql("""
     UPDATE {joins}
     SET started = :started, claimed = :claimed, succeeded = :succeeded, failed = :failed, size = :size,
-        opened_at = :opened_at, held = :held
+        opened_at = :opened_at, to_retry = :to_retry
     WHERE workflow_id = :workflow_id
 """)
 _DELETE = Sql("DELETE FROM {joins} WHERE workflow_id = :workflow_id")

@@ -6,6 +6,7 @@ Lock order: a workflow's row, then a limit's row, then jobs.
 from enum import StrEnum
 from typing import Any, NamedTuple
 
+from ..db.faults import Busy
 from ..db.sql import Sql, micros
 from ..db.transaction import Transaction
 from .jobs import Job, Role
@@ -26,26 +27,26 @@ class Counters(NamedTuple):
 class Kind(StrEnum):
     START = "start"  # Numbered by start; `at` is when. The latest `rate` of them are kept.
     RUNNING = "running"  # Numbered by its attempt's token; `at` is when its lease runs out.
-    HELD = "held"  # Numbered by arrival.
-    CALLED = "called"  # It was held, and its job is due again.
+    WAITING = "waiting"  # Numbered by arrival.
+    CALLED = "called"  # It was waiting, and its job is due again.
 
 
 class Ticket(NamedTuple):
     number: int
     workflow_id: int
     slot: int
-    visit: int
+    step_seq: int
     phase: str | None  # Of its job, if that still exists.
     queue: str
     label: str
 
     @property
     def job(self) -> Job:
-        return Job(self.workflow_id, self.slot, self.visit, 0, Role.STEP, self.label, self.queue, 0)
+        return Job(self.workflow_id, self.slot, self.step_seq, 0, Role.STEP, self.label, self.queue, 0)
 
 
 _TICKET = "kind = :kind AND name = :name AND number = :number"
-_FOR_JOB = "workflow_id = :workflow_id AND slot = :slot AND visit = :visit"
+_FOR_JOB = "workflow_id = :workflow_id AND slot = :slot AND step_seq = :step_seq"
 _ENSURE = Sql("{insert_new} INTO {limits} (name, span, starts, arrivals, idle_at) VALUES (:name, 0, 0, 0, 0)")
 _LOCK = Sql("SELECT concurrency, rate, span, starts, arrivals FROM {limits} WHERE name = :name {for_update}")
 _SAVE = Sql("""
@@ -55,8 +56,8 @@ _SAVE = Sql("""
     WHERE name = :name
 """)
 _ADD = Sql("""
-    INSERT INTO {tickets} (kind, name, number, at, workflow_id, slot, visit)
-    VALUES (:kind, :name, :number, {now} + :ahead, :workflow_id, :slot, :visit)
+    INSERT INTO {tickets} (kind, name, number, at, workflow_id, slot, step_seq)
+    VALUES (:kind, :name, :number, {now} + :ahead, :workflow_id, :slot, :step_seq)
 """)
 _REMOVE = Sql("DELETE FROM {tickets} WHERE " + _TICKET)
 _RENEW = Sql("UPDATE {tickets} SET at = {now} + :ahead WHERE " + _TICKET)
@@ -65,18 +66,17 @@ _TIMES = Sql("""
     WHERE kind = :kind AND name = :name AND number >= :first ORDER BY number LIMIT :limit
 """)
 _WITH_JOBS = Sql("""
-    SELECT t.number, t.workflow_id, t.slot, t.visit, j.phase, j.queue, j.label FROM {tickets} t
-    LEFT JOIN {jobs} j ON j.workflow_id = t.workflow_id AND j.slot = t.slot AND j.visit = t.visit
+    SELECT t.number, t.workflow_id, t.slot, t.step_seq, j.phase, j.queue, j.label FROM {tickets} t
+    LEFT JOIN {jobs} j ON j.workflow_id = t.workflow_id AND j.slot = t.slot AND j.step_seq = t.step_seq
     WHERE t.kind = :kind AND t.name = :name ORDER BY t.number LIMIT :limit
 """)
 _CALLING = Sql("SELECT name FROM {tickets} WHERE kind = 'called' AND " + _FOR_JOB)
-_IS_FOR = Sql(f"SELECT 1 FROM {{tickets}} WHERE {_TICKET} AND {_FOR_JOB}")
 _STILL_LEASED = Sql(f"""
     SELECT 1 FROM {{tickets}} t
     JOIN {{jobs}} j ON j.workflow_id = t.workflow_id AND j.slot = t.slot AND j.token = t.number
     WHERE {_TICKET}
 """)
-_HOLDING = Sql("SELECT name FROM {tickets} WHERE kind = 'held' GROUP BY kind, name")
+_WITH_WAITERS = Sql("SELECT name FROM {tickets} WHERE kind = 'waiting' GROUP BY kind, name")
 _IDLE = Sql("SELECT name FROM {limits} WHERE idle_at < {now} LIMIT :limit")
 _IS_IDLE = Sql("SELECT 1 FROM {limits} WHERE name = :name AND idle_at < {now}")
 _FORGET = Sql("DELETE FROM {limits} WHERE name = :name")
@@ -85,8 +85,11 @@ _IDLE_MARGIN = 3_600
 
 
 def lock(tx: Transaction, name: str) -> tuple[Limit, Counters]:
+    if not tx.waits:
+        raise Busy
     while not (row := tx.row(_LOCK, name=name)):
         tx.run(_ENSURE, name=name)
+    tx.read_clock()
     return Limit(name, *row[:3]), Counters(*row[3:])
 
 
@@ -110,10 +113,6 @@ def still_leased(tx: Transaction, name: str, token: int) -> bool:
     return bool(tx.rows(_STILL_LEASED, kind=Kind.RUNNING.value, name=name, number=token))
 
 
-def started(tx: Transaction, name: str, number: int, job: Job) -> bool:
-    return bool(tx.rows(_IS_FOR, kind=Kind.START.value, name=name, number=number, **_which(job)))
-
-
 def calling(tx: Transaction, job: Job) -> list[str]:
     """The limits that have called this job up."""
     return [row[0] for row in tx.rows(_CALLING, **_which(job))]
@@ -128,8 +127,8 @@ def tickets(tx: Transaction, kind: Kind, name: str, limit: int = 2**31) -> list[
     return [Ticket._make([*row[:5], (row[5] or b"").decode(), (row[6] or b"").decode()]) for row in rows]
 
 
-def holding(tx: Transaction) -> list[str]:
-    return [row[0] for row in tx.rows(_HOLDING)]
+def with_waiters(tx: Transaction) -> list[str]:
+    return [row[0] for row in tx.rows(_WITH_WAITERS)]
 
 
 def idle(tx: Transaction, limit: int) -> list[str]:
@@ -147,4 +146,4 @@ def forget(tx: Transaction, name: str) -> None:
 
 
 def _which(job: Job) -> dict[str, Any]:
-    return {"workflow_id": job.workflow_id, "slot": job.slot, "visit": job.visit}
+    return {"workflow_id": job.workflow_id, "slot": job.slot, "step_seq": job.step_seq}

@@ -1,9 +1,9 @@
 """Who is waiting for whom. A link lasts as long as the step that waits."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from ..db.sql import Sql
+from ..db.sql import Rows, Sql
 from ..db.transaction import Transaction
 
 
@@ -14,10 +14,7 @@ class Link(NamedTuple):
     retries: int = 0  # A failure from before this retry of the target is old news.
 
 
-_INSERT = Sql("""
-    INSERT INTO {links} (workflow_id, target_id, slot, seen, retries, queue, priority)
-    VALUES (:workflow_id, :target_id, :slot, :seen, :retries, :queue, :priority)
-""")
+_INSERT = Rows("links", "workflow_id target_id slot seen retries queue priority")
 _ALL = Sql("SELECT target_id, slot, seen, retries FROM {links} WHERE workflow_id = :workflow_id")
 _ONE = Sql(_ALL.text + " AND target_id = :target_id")
 _AT = Sql(_ALL.text + " AND slot IN [slots]")
@@ -28,12 +25,12 @@ _UPDATE = Sql("""
 _CLEAR = Sql("DELETE FROM {links} WHERE workflow_id = :workflow_id")
 _DELETE = Sql(_CLEAR.text + " AND target_id = :target_id")
 _ANY_OPEN = Sql("SELECT 1 FROM {links} WHERE workflow_id = :workflow_id AND seen IS NULL LIMIT 1")
-_WAITERS = Sql("SELECT workflow_id, queue, priority FROM {links} WHERE target_id = :target_id")
+_WAITERS = Sql("SELECT target_id, workflow_id, queue, priority FROM {links} WHERE target_id IN [ids]")
 
 
 def add(tx: Transaction, workflow_id: int, links: Iterable[Link], queue: str, priority: int) -> None:
-    waiter = {"workflow_id": workflow_id, "queue": queue.encode(), "priority": priority}
-    tx.insert_many(_INSERT, (waiter | link._asdict() for link in links))
+    for link in links:
+        tx.put(_INSERT, (workflow_id, *link, queue.encode(), priority), size=len(queue))
 
 
 def of(tx: Transaction, workflow_id: int) -> list[Link]:
@@ -65,12 +62,7 @@ def clear(tx: Transaction, workflow_id: int) -> None:
     tx.run(_CLEAR, workflow_id=workflow_id)
 
 
-def expect_no_waiters(tx: Transaction, target_id: int) -> None:
-    tx.expect(_WAITERS, 0, target_id=target_id)
-
-
-def waiters(tx: Transaction, target_id: int) -> list[tuple[int, str, int]]:
-    """Each waiter's id, queue and priority."""
-    return [
-        (id_, queue.decode(), priority) for id_, queue, priority in tx.rows(_WAITERS, target_id=target_id)
-    ]
+def waiters(tx: Transaction, target_ids: Iterable[int]) -> Iterator[tuple[int, int, str, int]]:
+    """Each link to these workflows: its target, and the waiter's id, queue and priority."""
+    for target_id, waiter_id, queue, priority in tx.rows(_WAITERS, ids=target_ids):
+        yield target_id, waiter_id, queue.decode(), priority

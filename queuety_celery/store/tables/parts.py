@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from ..db.sql import Sql, pack, unpack
+from ..db.sql import Rows, Sql, pack, unpack
 from ..db.transaction import Transaction
 
 SHARED = -1  # The slot of the state that all the parts see.
@@ -14,17 +14,15 @@ class Result(NamedTuple):
     slot: int
     input: str
     succeeded: bool
-    place: int  # In the order of ending; -1 for a failure that is held.
+    place: int  # In the order of ending; -1 for a failure that a retry will run again.
     output: str
 
 
 _PART = "workflow_id = :workflow_id AND slot = :slot"
-_INSERT = Sql("INSERT INTO {parts} (workflow_id, slot, input) VALUES (:workflow_id, :slot, :input)")
+_INSERT = Rows("parts", "workflow_id slot input")
 _INPUTS = Sql("SELECT slot, input FROM {parts} WHERE workflow_id = :workflow_id AND slot IN [slots]")
 _SET_INPUT = Sql("UPDATE {parts} SET input = :input WHERE " + _PART)
-_SET_RESULT = Sql(
-    "UPDATE {parts} SET succeeded = :succeeded, place = :place, output = :output WHERE " + _PART
-)
+_SET_RESULT = Rows("parts", "workflow_id slot input succeeded place output", update="succeeded place output")
 _RESULTS = Sql("""
     SELECT slot, input, succeeded, place, output FROM {parts}
     WHERE workflow_id = :workflow_id AND slot > :after AND output IS NOT NULL ORDER BY slot LIMIT :limit
@@ -33,16 +31,16 @@ _UNFINISHED = Sql("""
     SELECT slot FROM {parts}
     WHERE workflow_id = :workflow_id AND slot >= 0 AND slot < :below AND succeeded IS NULL ORDER BY slot
 """)
-_HOLD = Sql("UPDATE {parts} SET place = -1 WHERE workflow_id = :workflow_id AND succeeded = 0")
-_HELD = Sql(
+_MARK_TO_RETRY = Sql("UPDATE {parts} SET place = -1 WHERE workflow_id = :workflow_id AND succeeded = 0")
+_TO_RETRY = Sql(
     "SELECT slot FROM {parts} WHERE workflow_id = :workflow_id AND place = -1 ORDER BY slot LIMIT :limit"
 )
 _CLEAR = Sql("DELETE FROM {parts} WHERE workflow_id = :workflow_id")
 
 
 def add(tx: Transaction, workflow_id: int, inputs: Iterable[tuple[int, str]]) -> None:
-    rows = ({"workflow_id": workflow_id, "slot": slot, "input": pack(text)} for slot, text in inputs)
-    tx.insert_many(_INSERT, rows)
+    for slot, text in inputs:
+        tx.put(_INSERT, (workflow_id, slot, pack(text)), size=len(text))
 
 
 def inputs(tx: Transaction, workflow_id: int, slots: Sequence[int]) -> dict[int, str]:
@@ -57,12 +55,12 @@ def end(
     tx: Transaction, workflow_id: int, slot: int, succeeded: bool, place: int, output: str | None
 ) -> None:
     """A part that ends with no `output` is left out of `results`."""
-    packed = output and pack(output)
-    tx.run(_SET_RESULT, workflow_id=workflow_id, slot=slot, succeeded=succeeded, place=place, output=packed)
+    row = workflow_id, slot, "", succeeded, place, output and pack(output)
+    tx.put(_SET_RESULT, row, key=(workflow_id, slot), size=len(output or ""))
 
 
 def reopen(tx: Transaction, workflow_id: int, slot: int) -> None:
-    tx.run(_SET_RESULT, workflow_id=workflow_id, slot=slot, succeeded=None, place=None, output=None)
+    tx.put(_SET_RESULT, (workflow_id, slot, "", None, None, None), key=(workflow_id, slot))
 
 
 def results(tx: Transaction, workflow_id: int) -> Iterator[Result]:
@@ -79,13 +77,13 @@ def unfinished(tx: Transaction, workflow_id: int, below: int) -> list[int]:
     return [slot for (slot,) in tx.rows(_UNFINISHED, workflow_id=workflow_id, below=below)]
 
 
-def hold_failed(tx: Transaction, workflow_id: int) -> None:
-    """Set the failures so far apart from those to come. Each is held until it is reopened."""
-    tx.run(_HOLD, workflow_id=workflow_id)
+def mark_to_retry(tx: Transaction, workflow_id: int) -> None:
+    """Set the failures so far apart from those to come. Each stays marked until it is reopened."""
+    tx.run(_MARK_TO_RETRY, workflow_id=workflow_id)
 
 
-def held(tx: Transaction, workflow_id: int, limit: int) -> list[int]:
-    return [slot for (slot,) in tx.rows(_HELD, workflow_id=workflow_id, limit=limit)]
+def to_retry(tx: Transaction, workflow_id: int, limit: int) -> list[int]:
+    return [slot for (slot,) in tx.rows(_TO_RETRY, workflow_id=workflow_id, limit=limit)]
 
 
 def clear(tx: Transaction, workflow_id: int) -> None:

@@ -7,7 +7,7 @@ which may be a lot, follows a little at a time. An interrupted purge is finished
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..db.sql import Sql
+from ..db.sql import Rows, Sql
 from ..db.transaction import Transaction
 
 
@@ -26,8 +26,8 @@ _LOCK = Sql("""
     WHERE id IN [ids] AND finished_at < :cutoff AND (cleanup IS NULL OR cleanup = 'done') {skip_locked}
 """)
 _AWAITED = Sql("SELECT DISTINCT target_id FROM {links} WHERE target_id IN [ids]")
-# A parent's cancel or retry that is still on its way. A mere look means nothing to a finished workflow.
-_INSTRUCTED = Sql("SELECT DISTINCT workflow_id FROM {jobs} WHERE workflow_id IN [ids] AND role <> 'look'")
+# A report, or a parent's cancel or retry, is still to run. A wake job means nothing to a finished workflow.
+_INSTRUCTED = Sql("SELECT DISTINCT workflow_id FROM {jobs} WHERE workflow_id IN [ids] AND role <> 'wake'")
 # A failed parent counts: after a retry it may wait for its children.
 _UNFINISHED = Sql("""
     SELECT id FROM {workflows}
@@ -37,9 +37,9 @@ _DELETE = Sql("DELETE FROM {workflows} WHERE id = :id")
 _DISPATCH_KEYS = Sql(
     "SELECT name, scope FROM {keys} WHERE workflow_id IN [ids] AND scope >= :dispatch_scopes"
 )
-_NOTE = Sql("INSERT INTO {purged} (workflow_id) VALUES (:workflow_id)")
-_NOTED = Sql("SELECT workflow_id FROM {purged} ORDER BY workflow_id LIMIT :limit")
-_FORGET = Sql("DELETE FROM {purged} WHERE workflow_id IN [ids]")
+_NOTE = Rows("purged", "id")
+_NOTED = Sql("SELECT id FROM {purged} ORDER BY id LIMIT :limit")
+_FORGET = Sql("DELETE FROM {purged} WHERE id IN [ids]")
 
 
 class _Remains:
@@ -66,8 +66,10 @@ _REMAINS = (
     _Remains("jobs", "workflow_id", "slot"),
     _Remains("links", "workflow_id", "target_id"),
     _Remains("history", "id"),
-    _Remains("chunks", "workflow_id", "visit", "seq"),
+    _Remains("chunks", "workflow_id", "step_seq", "seq"),
     _Remains("parts", "workflow_id", "slot"),
+    _Remains("state_layers", "workflow_id", "start"),
+    _Remains("constants", "workflow_id"),
     _Remains("joins", "workflow_id"),
     _Remains("signals", "id"),
     _KEYS,
@@ -80,7 +82,7 @@ def candidates(tx: Transaction, status: str, after: int, limit: int) -> list[Can
 
 def remove(tx: Transaction, ids: Sequence[int], cutoff: int) -> int:
     """Spares a workflow that is awaited, has an unfinished parent, or has work or cleanup left."""
-    # The lock comes before the look at the links, as in Transition.close: a new waiter is seen, or finds it gone.
+    # Lock, then read the links, as `transition.close` does: a new waiter is seen, or finds it gone.
     parents: dict[int, int | None] = dict(tx.rows(_LOCK, ids=ids, cutoff=cutoff))
     needed = [tx.run(sql, ids=parents) for sql in (_AWAITED, _INSTRUCTED)]
     unfinished = {row[0] for row in tx.rows(_UNFINISHED, ids={each for each in parents.values() if each})}
@@ -89,7 +91,8 @@ def remove(tx: Transaction, ids: Sequence[int], cutoff: int) -> int:
     for each in doomed:
         tx.run(_DELETE, id=each)
     _KEYS.delete(tx, tx.rows(_DISPATCH_KEYS, ids=doomed, dispatch_scopes=b"w"))
-    tx.insert_many(_NOTE, ({"workflow_id": each} for each in doomed))
+    for each in doomed:
+        tx.put(_NOTE, (each,))
     return len(doomed)
 
 

@@ -12,11 +12,9 @@ class LastPass(NamedTuple):
     age: float
 
 
-_LAST = Sql("SELECT passed_at, by_beat, {now} - passed_at FROM {reconciler} WHERE id = 1")
-_FIRST = Sql("{insert_new} INTO {reconciler} (id, passed_at, by_beat) VALUES (1, {now}, :by_beat)")
-_NEXT = Sql(
-    "UPDATE {reconciler} SET passed_at = {now}, by_beat = :by_beat WHERE id = 1 AND passed_at = :last"
-)
+_LAST = Sql("SELECT ran_at, by_beat, {now} - ran_at FROM {reconciler} WHERE id = 1")
+_FIRST = Sql("{insert_new} INTO {reconciler} (id, ran_at, by_beat) VALUES (1, {now}, :by_beat)")
+_NEXT = Sql("UPDATE {reconciler} SET ran_at = {now}, by_beat = :by_beat WHERE id = 1 AND ran_at = :last")
 
 
 def last(tx: Transaction) -> LastPass | None:

@@ -1,6 +1,6 @@
 """The workflows table. A workflow's row is locked before anything else of that workflow."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from enum import StrEnum
 from typing import Any, Literal, NamedTuple
 
@@ -8,8 +8,10 @@ import msgspec
 
 from ... import codec
 from ...errors import Failure
-from ..db.sql import Sql, pack, unpack
-from ..db.transaction import Statement, Transaction
+from ..db.faults import Busy
+from ..db.sql import Rows, Sql, pack, unpack
+from ..db.transaction import Row, Statement, Transaction
+from . import states
 
 
 class WorkflowStatus(StrEnum):
@@ -49,7 +51,8 @@ class Workflow(msgspec.Struct, omit_defaults=True, kw_only=True):
     forked_from: int | None = None
 
     position: int = 0
-    visit: int = 0  # How many steps it has completed; so also which pass of a loop this is.
+    # How many steps it has completed; so also which pass of a loop this is. Stored records say "visit".
+    step_seq: int = msgspec.field(default=0, name="visit")
     entered: bool = False
     waiting: Waiting | None = None
     paused: bool = False
@@ -74,6 +77,9 @@ class Workflow(msgspec.Struct, omit_defaults=True, kw_only=True):
     payload_keys: list[str] = []  # These two are kept only for pruning.
     recent_keys: list[list[str]] = []
 
+    # The stored fields that this release cannot read whole: each as it was stored, and as it was read.
+    newer_fields: dict[str, tuple[Any, Any]] = {}
+
     @property
     def half_undone(self) -> bool:
         """Whether its cleanup failed before every step was compensated, and not merely in a hook."""
@@ -91,7 +97,8 @@ class Workflow(msgspec.Struct, omit_defaults=True, kw_only=True):
 class Loaded(NamedTuple):
     workflow: Workflow
     revision: int
-    state: str | None
+    finished_at: int | None
+    state: states.Stored
 
 
 class Standing(NamedTuple):
@@ -124,120 +131,111 @@ class Listed(NamedTuple):
 
 
 _INSERT = Sql("""
-    INSERT INTO {workflows} (revision, record, state, bound, created_at, name, status, retries, parent_id)
-    VALUES (0, :record, :state, :bound, {now}, :name, 'running', 0, :parent_id)
+    INSERT INTO {workflows}
+        (revision, record, state_patch, layer_bytes, created_at, name, status, retries, parent_id)
+    VALUES (0, :record, :patch, :layer_bytes, {now}, :name, 'running', 0, :parent_id)
 """)
-_SAVE = Sql("""
-    UPDATE {workflows}
-    SET revision = revision + 1, record = :record, state = COALESCE(:state, state), status = :status,
-        cleanup = :cleanup, retries = :retries,
-        finished_at = CASE WHEN :just_failed THEN {now} WHEN :ended THEN COALESCE(finished_at, {now}) END
-    WHERE id = :id AND revision = :revision
-""")
-_SAVE_IN_PLACE = Sql("""
-    UPDATE {workflows} SET revision = revision + 1, record = :record, state = COALESCE(:state, state)
-    WHERE id = :id AND revision = :revision
-""")
-_READ = Sql("SELECT record, revision FROM {workflows} WHERE id = :id")
+_CHANGING = "revision record state_patch layer_bytes status cleanup retries finished_at"
+# The row always exists, so `name` and `created_at` are only there to make the INSERT valid.
+_SAVE = Rows("workflows", "id name created_at " + _CHANGING, update=_CHANGING)
+_COLUMNS = "JSON_ARRAY(id, revision, finished_at, layer_bytes), record, state_patch"
+_READ = Sql(f"SELECT {_COLUMNS} FROM {{workflows}} WHERE id = :id")
 _LOCK = Sql(_READ.text + " {for_update}")
-_LOCK_AT = Sql("SELECT 1 FROM {workflows} WHERE id = :id AND revision = :revision {for_update}")
-_TRY_LOCK = Sql("SELECT 1 FROM {workflows} WHERE id = :id {skip_locked}")
-_OUTDATE = Sql("UPDATE {workflows} SET revision = revision + 1 WHERE id = :id")
-_STATE = Sql("SELECT state FROM {workflows} WHERE id = :id")
-_WHOLE = Sql("SELECT record, created_at, finished_at, state FROM {workflows} WHERE id = :id")
+_WITH_HEADERS = Sql(f"""
+    SELECT {_COLUMNS}, headers, id FROM {{workflows}} LEFT JOIN {{constants}} ON workflow_id = id
+    WHERE id IN [ids]
+""")
+_REVISIONS = "SELECT id, revision FROM {workflows} {by_key} WHERE id IN [ids] ORDER BY id"
+_LOCK_REVISIONS = {True: Sql(_REVISIONS + " {for_update}"), False: Sql(_REVISIONS + " {skip_locked}")}
 _STANDINGS = Sql("SELECT id, status, cleanup, retries, finished_at FROM {workflows} WHERE id IN [ids]")
-_STANDING_LOCKED = Sql(
-    "SELECT id, status, cleanup, retries, finished_at FROM {workflows} WHERE id = :id {for_share}"
-)
-_STATES = Sql("SELECT id, record, state FROM {workflows} WHERE id IN [ids]")
+_STANDING = "SELECT id, status, cleanup, retries, finished_at FROM {workflows} WHERE id = :id"
+_LOCK_STANDING = {True: Sql(_STANDING + " {for_share}"), False: Sql(_STANDING + " {skip_locked}")}
 _CHILDREN = Sql(
     "SELECT id FROM {workflows} WHERE parent_id = :id AND id BETWEEN :first AND :last ORDER BY id"
 )
 
 
-def decode(workflow_id: int, record: str) -> Workflow:
-    workflow = msgspec.convert(codec.loads(record), Workflow, str_keys=True)
+def decode(workflow_id: int, text: str) -> Workflow:
+    record = codec.loads(text)
+    workflow = msgspec.convert(record, Workflow, str_keys=True)
+    if (known := msgspec.to_builtins(workflow)) != record:
+        workflow.newer_fields = {
+            name: (value, known.get(name)) for name, value in record.items() if value != known.get(name)
+        }
     workflow.id = workflow_id
     return workflow
 
 
-def encode(workflow: Workflow) -> dict[str, Any]:
-    record: dict[str, Any] = msgspec.to_builtins(workflow)
-    return record
+def encode(workflow: Workflow) -> str:
+    """Keeps what a newer release has stored, in every field that this one has not changed."""
+    record = msgspec.to_builtins(workflow)
+    for name, (stored, known) in record.pop("newer_fields", {}).items():
+        if record.get(name) == known:
+            record[name] = stored
+    return codec.dumps(record)
 
 
-def insert(tx: Transaction, workflow: Workflow, name: str, state: str, bound: str | None) -> Statement:
+def decode_row(row: Row) -> Loaded:
+    workflow_id, revision, finished_at, layer_bytes = codec.loads(row[0])
+    return Loaded(
+        decode(workflow_id, row[1]), revision, finished_at, states.Stored(unpack(row[2]), layer_bytes)
+    )
+
+
+def insert(tx: Transaction, workflow: Workflow, name: str, state: states.Stored) -> Statement:
     return tx.run(
-        _INSERT,
-        record=codec.dumps(encode(workflow)),
-        state=pack(state),
-        bound=bound and pack(bound),
-        name=name.encode(),
-        parent_id=workflow.parent_id,
+        _INSERT, record=encode(workflow), **state._asdict(), name=name.encode(), parent_id=workflow.parent_id
     )
 
 
 def save(
-    tx: Transaction,
-    workflow: Workflow,
-    record: dict[str, Any],
-    revision: int,
-    state: str | None,
-    *,
-    same_standing: bool,
-    just_failed: bool,
+    tx: Transaction, workflow: Workflow, revision: int, finished_at: int | None, state: states.Stored
 ) -> None:
-    row = {
-        "id": workflow.id,
-        "revision": revision,
-        "record": codec.dumps(record),
-        "state": state and pack(state),
-    }
-    if same_standing:
-        tx.expect(_SAVE_IN_PLACE, **row)
-    else:
-        standing = {"status": workflow.status.value, "cleanup": workflow.cleanup, "retries": workflow.retries}
-        tx.expect(_SAVE, **row, **standing, ended=workflow.outcome is not None, just_failed=just_failed)
+    """The workflow's row must be locked."""
+    record = encode(workflow)
+    listed = str(workflow.status), workflow.cleanup, workflow.retries, finished_at
+    row = workflow.id, b"", 0, revision, record, pack(state.patch), state.layer_bytes, *listed
+    tx.put(_SAVE, row, key=workflow.id, size=2 * len(record) + len(state.patch))
 
 
 def load(tx: Transaction, workflow_id: int, *, lock: bool) -> Loaded | None:
-    row = tx.row(_LOCK if lock else _READ, id=workflow_id)
-    return Loaded(decode(workflow_id, row[0]), row[1], None) if row else None
+    found = tx.run(_LOCK if lock else _READ, id=workflow_id)
+    if lock:
+        tx.read_clock()
+    tx.flush()
+    return decode_row(found.rows[0]) if found.rows else None
 
 
-def lock_at(tx: Transaction, workflow_id: int, revision: int) -> Statement:
-    return tx.expect(_LOCK_AT, id=workflow_id, revision=revision)
+def rows_with_headers(tx: Transaction, ids: Collection[int]) -> dict[int, tuple[Row, str | None]]:
+    """The rows are left for `decode_row`, so that an unreadable one spoils no other."""
+    found = {}
+    for row in tx.rows(_WITH_HEADERS, ids=ids):
+        found[row[4]] = row, row[3]
+    return found
 
 
-def try_lock(tx: Transaction, workflow_id: int) -> bool:
-    return bool(tx.rows(_TRY_LOCK, id=workflow_id))
+def lock_revisions(tx: Transaction, ids: Collection[int]) -> Statement:
+    """Lock workflows by ascending id. Its rows are (id, revision), less any that it could not wait for."""
+    return tx.run(_LOCK_REVISIONS[tx.waits], ids=ids)
 
 
-def outdate_snapshots(tx: Transaction, workflow_id: int) -> None:
-    tx.run(_OUTDATE, id=workflow_id)
-
-
-def state(tx: Transaction, workflow_id: int) -> str:
-    rows = tx.rows(_STATE, id=workflow_id)
-    return unpack(rows[0][0]) if rows else "{}"
-
-
-def whole(tx: Transaction, workflow_id: int) -> Listed | None:
-    row = tx.row(_WHOLE, id=workflow_id)
-    return Listed(decode(workflow_id, row[0]), row[1], row[2], unpack(row[3])) if row else None
+def whole(tx: Transaction, ids: Collection[int]) -> dict[int, Listed]:
+    return {
+        id_: Listed(decode(id_, found.record), found.created_at, found.finished_at, found.state)
+        for id_, found in states.read(tx, ids).items()
+    }
 
 
 def standings(tx: Transaction, ids: Sequence[int], *, lock: bool = False) -> dict[int, Standing]:
     if lock:  # One by one: a locking scan would wait for rows that are none of our business.
-        queries = [tx.run(_STANDING_LOCKED, id=each) for each in sorted(ids)]
+        queries = [tx.run(_LOCK_STANDING[tx.waits], id=each) for each in sorted(ids)]
     else:
         queries = [tx.run(_STANDINGS, ids=ids[start : start + 1000]) for start in range(0, len(ids), 1000)]
     tx.flush()
-    return {row[0]: Standing(*row) for query in queries for row in query.rows}
-
-
-def states(tx: Transaction, ids: Sequence[int]) -> dict[int, tuple[Workflow, str]]:
-    return {id_: (decode(id_, record), unpack(text)) for id_, record, text in tx.rows(_STATES, ids=ids)}
+    found = {row[0]: Standing(*row) for query in queries for row in query.rows}
+    if lock and not tx.waits and standings(tx, [each for each in ids if each not in found]):
+        raise Busy
+    return found
 
 
 def children(tx: Transaction, parent_id: int, first: int = 0, last: int = 2**63 - 1) -> list[int]:

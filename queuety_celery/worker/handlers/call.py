@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from ...definition.registry import Handler
 from . import event_loop, streaming
 from .event_loop import Overran as Overran
+from .running import Running
 
 
 class OwnRetry(Exception):
@@ -22,21 +22,18 @@ class OwnRetry(Exception):
         self.seconds = seconds
 
 
-def call(handler: Handler, arguments: Sequence[Any], timeout: float | None) -> Any:
-    if timeout is None:
-        value = _begin(handler, arguments)
-        return event_loop.run(value, None) if inspect.isawaitable(value) else value
-    deadline = time.monotonic() + timeout
-    with alarm(timeout, Overran):
-        value = _begin(handler, arguments)
-    return event_loop.run(value, deadline - time.monotonic()) if inspect.isawaitable(value) else value
-
-
-def _begin(handler: Handler, arguments: Sequence[Any]) -> Any:
-    if not inspect.isclass(handler.target):
-        return handler.target(*arguments)
-    instance: Any = handler.target()
-    return streaming.run(instance, *arguments) if handler.streams else instance.handle(*arguments)
+def call(running: Running, arguments: Sequence[Any]) -> Any:
+    target = running.handler.target
+    if isinstance(target, type):
+        instance = target()
+        value = (
+            streaming.run(instance, *arguments) if running.handler.streams else instance.handle(*arguments)
+        )
+    else:
+        value = target(*arguments)
+    if value is None or type(value) is dict or not inspect.isawaitable(value):
+        return value
+    return event_loop.run(value, running.deadline and running.deadline - time.monotonic())
 
 
 @contextmanager

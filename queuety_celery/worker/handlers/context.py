@@ -47,7 +47,7 @@ class StepContext:
     def key(self) -> str:
         """The same on every attempt, and different for every item and loop pass: an idempotency key."""
         which = {Role.ITEM: self._job.slot, Role.ON_FAILURE: f"failure{self._workflow.failures}"}
-        return f"{self._workflow.uid}-{self._job.visit}-{which.get(self._job.role, self._job.role)}"
+        return f"{self._workflow.uid}-{self._job.step_seq}-{which.get(self._job.role, self._job.role)}"
 
     @property
     def error(self) -> Failure | None:
@@ -66,7 +66,7 @@ class StepContext:
         if running.expired:
             raise QueuetyError("This attempt is past its timeout, so nothing that it writes could commit.")
         if running.transaction is None:
-            running.transaction = StepTransaction(running.engine.database, self._job.token)
+            running.transaction = StepTransaction(running.engine.database, self._job)
         return running.transaction.connection
 
     def progress(self, /, **data: Any) -> None:
@@ -76,7 +76,7 @@ class StepContext:
             raise UnstorableValue(
                 f"The progress takes {len(text):,} bytes, and at most {MAX_PROGRESS_BYTES:,} are allowed."
             )
-        self._running.write(lambda tx: jobs.fence(tx, self._job, text))
+        self._running.write(lambda tx: jobs.set_progress(tx, self._job, text))
 
     def reset_stream(self) -> None:
         """In a streaming step, tell readers to discard the chunks so far, and start over."""

@@ -9,7 +9,7 @@ from ...definition.model import Step
 from ...definition.options import DEFAULT_ATTEMPTS, Options
 from ...definition.registry import Handler
 from ...engine.core import Engine
-from ...engine.transition import Snapshot
+from ...engine.snapshot import Snapshot
 from ...errors import PermanentError, UnstorableValue
 from ...store.db.database import FOR_EVER
 from ...store.db.faults import Conflict
@@ -29,6 +29,7 @@ class Running:
     job: Job
     handler: Handler
     options: Options
+    deadline: float | None = None  # When its timeout is up, on the monotonic clock.
     expired: bool = False  # It is past its timeout.
     transaction: StepTransaction | None = None
     reset_stream: Callable[[], None] | None = None
@@ -66,13 +67,18 @@ class Running:
 
     def write(self, work: Callable[[Transaction], None]) -> bool:
         """Commit fenced work in mid-attempt. Returns False if the lease is gone."""
+
+        def fenced(tx: Transaction) -> None:
+            jobs.fence(tx, self.job)
+            work(tx)
+
         database = self.engine.database
         try:
             if self.transaction and database.dialect.sqlite:  # The handler itself holds the one write lock.
-                work(tx := database.join(self.transaction.driver_connection))
+                fenced(tx := database.join(self.transaction.driver_connection))
                 tx.flush()
             else:
-                database.transact(work, patience=FOR_EVER)
+                database.transact(fenced, patience=FOR_EVER)
         except Conflict:
             self._unwanted = True
             return False

@@ -10,8 +10,7 @@ from ... import codec
 from ...definition.streaming import StreamingStep
 from ...errors import QueuetyError, StepError
 from ...store.db.database import FOR_EVER
-from ...store.db.transaction import Transaction
-from ...store.tables import chunks, jobs
+from ...store.tables import chunks
 from ...store.tables.chunks import Chunk, Stream
 from ...store.tables.jobs import Role
 from .running import CURRENT, Running
@@ -23,7 +22,7 @@ class Recorder:
     def __init__(self, running: Running) -> None:
         self._running = running
         job = running.job
-        self._stream = Stream(job.workflow_id, job.visit)
+        self._stream = Stream(job.workflow_id, job.step_seq)
         self.texts: list[str] = []
         for chunk in running.engine.database.read(
             lambda tx: list(chunks.scan(tx, self._stream)), patience=FOR_EVER
@@ -46,11 +45,8 @@ class Recorder:
             self._store(Chunk(self._seq + 1, "", True))
 
     def _store(self, chunk: Chunk) -> None:
-        def store(tx: Transaction) -> None:
-            jobs.fence(tx, self._running.job)
-            chunks.add(tx, self._stream, self._running.job.position, chunk)
-
-        if not self._running.write(store):
+        position = self._running.job.position
+        if not self._running.write(lambda tx: chunks.add(tx, self._stream, position, chunk)):
             raise QueuetyError("This attempt has lost its lease, so its stream ends here.")
         self._note(chunk)
 

@@ -1,0 +1,161 @@
+"""State in layers, headers, and jobs that are leased in sets.
+
+MySQL commits each DDL statement, so every change here first checks whether an interrupted run has made it.
+Each table that version 0001 writes first, or reads a state from, gets a column renamed. So its code fails
+before it can change or misread anything.
+"""
+
+import json
+from typing import Any
+
+from alembic import op
+from sqlalchemy import BigInteger, Boolean, Column, Integer, inspect, text
+
+from queuety_celery.errors import ConfigurationError
+from queuety_celery.store.columns import PAYLOAD, TABLE_OPTIONS, Word
+from queuety_celery.store.db.sql import Dialect, Sql, unpack
+
+revision = "0002"
+down_revision = "0001"
+
+_RENAMED = {
+    "jobs": {"visit": "step_seq", "passes": "bounces"},
+    "history": {"visit": "step_seq"},
+    "workflows": {"state": "state_patch"},
+    "definitions": {"document": "body"},
+    "purged": {"workflow_id": "id"},
+    "reconciler": {"passed_at": "ran_at"},
+    "chunks": {"visit": "step_seq"},
+    "tickets": {"visit": "step_seq"},
+    "joins": {"held": "to_retry"},
+}
+_IDS_AT_A_TIME = 5_000
+
+
+def upgrade(prefix: str) -> None:
+    tables = _Tables(prefix)
+    if "visit" in tables.columns("jobs"):
+        _refuse_live_leases(tables)
+    for table, names in _RENAMED.items():
+        present = tables.columns(table)
+        for old, new in names.items():
+            if old in present:
+                tables.run(f"ALTER TABLE {{{table}}} RENAME COLUMN {old} TO {new}")
+    tables.add_columns(
+        "jobs",
+        *(_counter(name, Integer) for name in ("reruns", "overtaken")),
+        *(_counter(name, Boolean) for name in ("rerouted", "shared", "alone")),
+        Column("lease_owner", BigInteger),
+        Column("failure", PAYLOAD),
+    )
+    tables.add_columns("workflows", _counter("layer_bytes", BigInteger))
+    tables.create(
+        "state_layers", _key("workflow_id"), _key("start"), Column("patch", PAYLOAD, nullable=False)
+    )
+    tables.create("constants", _key("workflow_id"), Column("bound", PAYLOAD), Column("headers", PAYLOAD))
+    tables.create("compatible", _key("version", Word(32)))
+    _move_large_values(tables)
+    _catch_up_leased_steps(tables)
+    tables.run("UPDATE {jobs} SET role = 'wake' WHERE role = 'look'")
+    tables.run("UPDATE {jobs} SET phase = 'limited' WHERE phase = 'held'")
+    tables.run("UPDATE {tickets} SET kind = 'waiting' WHERE kind = 'held'")
+    # The hints of version 0001 name no queue, and are dropped. The reconciler hints these jobs afresh.
+    tables.run("UPDATE {jobs} SET phase = 'timed' WHERE phase = 'hinted'")
+
+
+class _Tables:
+    def __init__(self, prefix: str) -> None:
+        self._prefix = prefix
+        self._connection = op.get_bind()
+        self.sqlite = self._connection.dialect.name == "sqlite"
+        self._dialect = Dialect(sqlite=self.sqlite, prefix=prefix)
+
+    def run(self, statement: str, **parameters: Any) -> Any:
+        return self._connection.exec_driver_sql(*self._dialect.bind(Sql(statement), parameters))
+
+    def checkpoint(self) -> None:
+        """Keep the work so far. On SQLite the whole migration is one transaction."""
+        if not self.sqlite:
+            self._connection.execute(text("COMMIT"))
+
+    def columns(self, table: str) -> set[str]:
+        return {column["name"] for column in inspect(self._connection).get_columns(self._prefix + table)}
+
+    def add_columns(self, table: str, *columns: Column[Any]) -> None:
+        present = self.columns(table)
+        for column in columns:
+            if column.name not in present:
+                op.add_column(self._prefix + table, column)
+
+    def create(self, table: str, *columns: Column[Any]) -> None:
+        op.create_table(self._prefix + table, *columns, if_not_exists=True, **TABLE_OPTIONS)
+
+
+def _key(name: str, kind: Any = BigInteger) -> Column[Any]:
+    return Column(name, kind, primary_key=True, autoincrement=False)
+
+
+def _counter(name: str, kind: Any) -> Column[Any]:
+    return Column(name, kind, nullable=False, server_default="0")
+
+
+def _refuse_live_leases(tables: _Tables) -> None:
+    if live := tables.run(
+        "SELECT COUNT(*) FROM {jobs} WHERE phase = 'leased' AND lease_until > {now}"
+    ).scalar():
+        raise ConfigurationError(
+            f"Workers still hold live leases on {live:,} jobs, and could not commit them afterwards. "
+            "Stop every worker with TERM, wait for it to exit, and migrate again. A killed worker's leases "
+            "run out after lease_seconds."
+        )
+
+
+def _move_large_values(tables: _Tables) -> None:
+    """Out of the rows that every step updates. The state of a workflow that cannot go on may stay."""
+    if "bound" not in tables.columns("workflows"):
+        return
+    start = 0
+    while first := tables.run("SELECT MIN(id) FROM {workflows} WHERE id >= :start", start=start).scalar():
+        start = first + _IDS_AT_A_TIME
+        some = f"id >= {first:d} AND id < {start:d}"
+        large = f"{some} AND status NOT IN ('completed', 'cancelled') AND LENGTH(state_patch) > 4096"
+        tables.run(f"""
+            {{insert_new}} INTO {{constants}} (workflow_id, bound)
+            SELECT id, bound FROM {{workflows}} WHERE {some} AND bound IS NOT NULL
+        """)
+        tables.run(f"""
+            INSERT INTO {{state_layers}} (workflow_id, start, patch)
+            SELECT id, 0, state_patch FROM {{workflows}} WHERE {large}
+        """)
+        tables.run(
+            f"UPDATE {{workflows}} SET layer_bytes = LENGTH(state_patch), state_patch = :empty WHERE {large}",
+            empty="{}",
+        )
+        tables.checkpoint()
+    tables.run("ALTER TABLE {workflows} DROP COLUMN bound")
+
+
+def _catch_up_leased_steps(tables: _Tables) -> None:
+    """A worker of version 0001 could run several steps without updating the row of its job."""
+    leased = tables.run("""
+        SELECT w.id, w.record FROM {jobs} j JOIN {workflows} w ON w.id = j.workflow_id
+        WHERE j.phase = 'leased' AND j.role = 'step'
+    """)
+    for workflow_id, stored in leased.all():
+        record = json.loads(stored)
+        body = tables.run(
+            "SELECT body FROM {definitions} WHERE hash = :hash", hash=record["definition"]
+        ).scalar()
+        if body is None:  # Without its definition it cannot run, whichever step its job names.
+            continue
+        definition, position = json.loads(unpack(body)), record.get("position", 0)
+        tables.run(
+            """
+            UPDATE {jobs} SET step_seq = :step_seq, position = :position, label = :label
+            WHERE workflow_id = :workflow_id AND slot = -1
+            """,
+            workflow_id=workflow_id,
+            step_seq=record.get("visit", 0),
+            position=position,
+            label=f"{definition['name']}.{definition['steps'][position]['name']}".encode(),
+        )
