@@ -49,8 +49,8 @@ lint: .venv/.installed-dev
 chaos: .venv/.installed servers
 	$(BIN)/python -m tests.chaos $(ARGS)
 
-bench: .venv/.installed-bench servers postgresql
-	$(BIN)/python -m benchmarks $(ARGS)
+bench: $(or $(BENCH_MYSQLD),$(MYSQL_PREFIX)8.4/bin/mysqld) .venv/.installed-bench servers postgresql
+	BENCH_MYSQLD=$(abspath $<) $(BIN)/python -m benchmarks $(ARGS)
 
 bench-scale: .venv/.installed servers
 	$(BIN)/python -m benchmarks.scale $(ARGS)

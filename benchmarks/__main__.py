@@ -6,9 +6,11 @@ import os
 import subprocess
 import sys
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks.figures import UNITS, table
+from benchmarks.figures import SETUPS, UNITS, tables
+from benchmarks.relay import Relay, added_round_trip
 from benchmarks.systems import SYSTEMS
 from tests.support.servers import RedisServer
 
@@ -18,18 +20,22 @@ ROOT = Path(__file__).parent.parent
 def main():
     options = parse_options()
     samples = {system: {} for system in options.systems}
+    runs_on = {system: SYSTEMS[system].runs_on() for system in options.systems}
     for number in range(options.rounds):
         # Each round starts with another system, so that a machine that slows down favours none.
         first = number % len(options.systems)
         for system in options.systems[first:] + options.systems[:first]:
-            figures = run_once(system, options)
+            figures = run_once(SYSTEMS[system], options)
             for figure, value in figures.items():
                 samples[system].setdefault(figure, []).append(value)
             note(
-                f"round {number + 1} {system:8}", *(f"{name}={value:.1f}" for name, value in figures.items())
+                f"round {number + 1} {system:15}", *(f"{name}={value:.1f}" for name, value in figures.items())
             )
-    print(f"\nMedian (range); rounds: {options.rounds}, scale: {options.scale:g}, cores: {os.cpu_count()}\n")
-    print(table(samples))
+    print(f"\nMedian (range); rounds: {options.rounds}, scale: {options.scale:g}, cores: {os.cpu_count()}")
+    if "remote" in options.figures:
+        print(f"The relay of `remote` adds {added_round_trip() * 1000:.2f} ms to a round trip, when idle.")
+    for table in tables(samples, runs_on):
+        print(f"\n{table}")
 
 
 def parse_options():
@@ -52,26 +58,40 @@ def parse_options():
 
 def run_once(system, options):
     """One run on servers of its own, so that it pays for no other run's data or background work."""
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        RedisServer() as redis,
-        SYSTEMS[system].database() as database,
-    ):
+    setups = {"shared": [figure for figure in options.figures if figure not in SETUPS]}
+    setups |= {setup: [setup] for setup in system.setups if setup in options.figures}
+    figures = {}
+    if not any(setups.values()):
+        return figures
+    with system.server() as server:
+        for setup in filter(setups.get, setups):
+            with ExitStack() as running:
+                database = system.new_database(server, f"bench_{setup}")
+                if setup == "remote":
+                    relay = running.enter_context(Relay(server.port))
+                    database = database.replace(f":{server.port}/", f":{relay.port}/")
+                figures |= run_client(system.module, database, setup, setups[setup], options.scale)
+    return figures
+
+
+def run_client(module, database, setup, figures, scale):
+    with tempfile.TemporaryDirectory() as folder, RedisServer() as redis:
         environment = {
             # Celery lets these variables override an app's own broker and backend.
             **{name: value for name, value in os.environ.items() if not name.startswith("CELERY_")},
             "BENCH_REDIS": redis.url,
             "BENCH_DATABASE": database,
             "BENCH_FOLDER": folder,
-            "BENCH_FIGURES": ",".join(options.figures),
-            "BENCH_SCALE": str(options.scale),
+            "BENCH_SETUP": setup,
+            "BENCH_FIGURES": ",".join(figures),
+            "BENCH_SCALE": str(scale),
         }
         log_path = Path(folder, "output.log")
         with log_path.open("ab") as log:
-            command = [sys.executable, "-m", f"benchmarks.on_{system}"]
+            command = [sys.executable, "-m", module]
             client = subprocess.run(command, cwd=ROOT, env=environment, stdout=log, stderr=log)
         if client.returncode:
-            sys.exit(f"{log_path.read_text()}\nThe run of {system} failed; its output is above.")
+            sys.exit(f"{log_path.read_text()}\n{module} failed at {', '.join(figures)}; its output is above.")
         return json.loads(Path(folder, "figures.json").read_text())
 
 

@@ -8,6 +8,7 @@ them one at a time, each in a process of its own, and describes the run in BENCH
 """
 
 import json
+import multiprocessing
 import os
 import statistics
 import sys
@@ -18,13 +19,23 @@ from pathlib import Path
 
 import redis
 
-from benchmarks.figures import CHAINS, FAN_OUT_ITEMS, LATENCY_TRIPS, WORKERS
+from benchmarks.figures import (
+    BACKLOG,
+    CHAINS,
+    FAN_OUT_ITEMS,
+    IO,
+    LATENCY_TRIPS,
+    SLOW_CLIENT_PAUSE,
+    SLOW_CLIENTS,
+    WORKERS,
+)
 from tests.support.processes import Process
 from tests.support.waiting import wait_until
 
 BROKER = os.environ["BENCH_REDIS"] + "/0"
 DATABASE = os.environ["BENCH_DATABASE"]
 FOLDER = Path(os.environ["BENCH_FOLDER"])
+SETUP = os.environ["BENCH_SETUP"]
 FIGURES = os.environ["BENCH_FIGURES"].split(",")
 SCALE = float(os.environ["BENCH_SCALE"])
 PATIENCE = 240
@@ -36,23 +47,29 @@ def done():
     flags.rpush("done", os.getpid())
 
 
-def celery_worker(module):
-    return [sys.executable, "-m", "celery", "-A", module, "worker", "-c", WORKERS]
+def celery_worker(module, *options, slots=WORKERS):
+    return [sys.executable, "-m", "celery", "-A", module, "worker", "-c", slots, *options]
 
 
 def measure(workers, chain, fan_out, many=None):
     """Start `workers` (command lines), time chain(steps) and fan_out(items), and write figures.json.
 
-    many(steps, workflows) dispatches them all in one call, where the system can.
+    many(steps, workflows) dispatches them all in one call, where the system can. When SETUP is "io", the
+    steps of `chain` must each await IO_SECONDS. When it is "backlog", `chain` is called in forked processes.
     """
+    processes = []
     clocks = {name: lambda work=work: _time_chains(chain, *work) for name, work in CHAINS.items()}
     clocks["chain1_many"] = lambda: _time_many(many, *CHAINS["chain1"]) if many else clocks["chain1"]()
     clocks["latency_ms"] = lambda: _time_latency(chain)
     clocks["fan_out"] = lambda: _time_fan_out(fan_out)
+    clocks["remote"] = clocks["chain10"]
+    clocks["io"] = lambda: _time_chains(chain, *IO)
+    clocks["backlog"] = lambda: _time_backlog(processes, chain, *BACKLOG)
     clocks = {name: cache(clock) for name, clock in clocks.items()}
     with ExitStack() as running:
         for command in workers:
-            running.callback(Process(command, FOLDER / "output.log").kill)
+            processes.append(Process(command, FOLDER / "output.log"))
+            running.callback(processes[-1].kill)
         _warm_up(chain)
         figures = {name: clocks[name]() for name in FIGURES}
     (FOLDER / "figures.json").write_text(json.dumps(figures))
@@ -83,6 +100,32 @@ def _time_many(many, steps, workflows):
     workflows = _scaled(workflows)
     start = time.perf_counter()
     many(steps, workflows)
+    _wait_for(workflows)
+    return workflows * steps / (time.perf_counter() - start)
+
+
+def _time_backlog(workers, chain, steps, workflows):
+    def dispatch_slowly(share):
+        for _ in share:
+            chain(steps)
+            time.sleep(SLOW_CLIENT_PAUSE)
+
+    workflows = _scaled(workflows)
+    time.sleep(0.5)  # Lets the warm-up's last steps commit, so that no worker is stopped holding a lock.
+    for worker in workers:
+        worker.freeze()
+    shares = [range(first, workflows, SLOW_CLIENTS) for first in range(SLOW_CLIENTS)]
+    fork = multiprocessing.get_context("fork")
+    clients = [fork.Process(target=dispatch_slowly, args=[share], daemon=True) for share in shares]
+    for client in clients:
+        client.start()
+    for client in clients:
+        client.join(PATIENCE)
+        if client.exitcode != 0:
+            raise RuntimeError("A client failed to dispatch its share of the backlog")
+    start = time.perf_counter()
+    for worker in workers:
+        worker.thaw()
     _wait_for(workflows)
     return workflows * steps / (time.perf_counter() - start)
 

@@ -1,12 +1,23 @@
-"""DBOS on PostgreSQL: a client enqueues, and worker processes poll every 20 ms (its default is 1 s)."""
+"""DBOS on PostgreSQL: a client enqueues, and worker processes poll far more often than its default of 1 s."""
 
+import asyncio
+import os
 import sys
 import threading
+from functools import cache
 
 from dbos import DBOS, DBOSClient
 
 from benchmarks import load
-from benchmarks.figures import WORKERS
+from benchmarks.figures import IO_SECONDS, WORKERS
+
+# None is DBOS's default: no limit.
+POLLING_SECONDS, WORKER_CONCURRENCY, EXECUTOR_THREADS = {
+    "shared": (0.02, None, None),
+    "remote": (0.02, None, None),
+    "io": (0.1, 200, 8),
+    "backlog": (0.02, 50, 4),
+}[load.SETUP]
 
 
 @DBOS.step()
@@ -24,6 +35,22 @@ def chain(steps):
     return state
 
 
+@DBOS.step()
+async def io_step(state, i, last):
+    await asyncio.sleep(IO_SECONDS)
+    if last:
+        load.done()
+    return {f"k{i}": i}
+
+
+@DBOS.workflow(name="io_chain")
+async def io_chain(steps):
+    state = {"user": 1}
+    for i in range(steps):
+        state.update(await io_step(state, i, i == steps - 1))
+    return state
+
+
 @DBOS.workflow(name="item")
 def item(i):
     return {"v": i}
@@ -38,9 +65,9 @@ def fan_out(items):
 
 def launch(executor_id):
     settings = {"name": "bench", "system_database_url": load.DATABASE, "log_level": "ERROR"}
-    DBOS(config={**settings, "executor_id": executor_id})
+    DBOS(config={**settings, "executor_id": executor_id, "max_executor_threads": EXECUTOR_THREADS})
     DBOS.launch()
-    DBOS.register_queue("q", polling_interval_sec=0.02)
+    DBOS.register_queue("q", polling_interval_sec=POLLING_SECONDS, worker_concurrency=WORKER_CONCURRENCY)
 
 
 def serve(executor_id):
@@ -48,16 +75,25 @@ def serve(executor_id):
     threading.Event().wait()
 
 
+@cache
+def client_of(pid):
+    """A forked process must not share its parent's connections."""
+    return DBOSClient(system_database_url=load.DATABASE)
+
+
+def enqueue(workflow, size):
+    client_of(os.getpid()).enqueue({"queue_name": "q", "workflow_name": workflow}, size)
+
+
 def measure():
     launch("setup")  # Creates the tables before the workers race to.
     DBOS.destroy()
-    client = DBOSClient(system_database_url=load.DATABASE)
     load.measure(
         [[sys.executable, "-m", "benchmarks.on_dbos", f"worker{n}"] for n in range(WORKERS)],
-        chain=lambda steps: client.enqueue({"queue_name": "q", "workflow_name": "chain"}, steps),
-        fan_out=lambda items: client.enqueue({"queue_name": "q", "workflow_name": "fan_out"}, items),
+        chain=lambda steps: enqueue("io_chain" if load.SETUP == "io" else "chain", steps),
+        fan_out=lambda items: enqueue("fan_out", items),
     )
-    client.destroy()
+    client_of(os.getpid()).destroy()
 
 
 if __name__ == "__main__":
