@@ -1,0 +1,1 @@
+"""Queuety as a guest in somebody's Celery app: its signals, base class, context and monitoring."""

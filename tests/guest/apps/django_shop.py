@@ -1,0 +1,71 @@
+"""A Django project with django-structlog. Celery's own Django support closes its connections."""
+
+import os
+
+import django
+import structlog
+from django.db import connection
+from django.http import JsonResponse
+from django.test import Client
+from django.urls import path
+from django_structlog.celery.steps import DjangoStructLogInitStep
+
+from queuety_celery import Queuety, step
+from tests.guest import journey, shop  # noqa: F401 (registers the steps)
+from tests.guest.support import make_app
+from tests.support import ledger
+
+os.environ["DJANGO_SETTINGS_MODULE"] = "tests.guest.apps.django_settings"
+
+app = make_app("shop")
+app.steps["worker"].add(DjangoStructLogInitStep)
+queuety = Queuety(app)
+log = structlog.get_logger("shop")
+
+flow = journey.define(app, queuety, lambda stop: log.info("visit", stop=stop))
+
+
+@app.task(name="shop.price")
+def use_connection_task(number):
+    with connection.cursor() as cursor:
+        cursor.execute("SELECT @customer")
+        ledger.note("connection", inherited=cursor.fetchone()[0])
+        cursor.execute("SET @customer = %s", [number])
+
+
+@step(name="django_shop.use_connection")
+def use_connection(state):
+    use_connection_task.run(state["number"])
+
+
+ACTIONS = {
+    "journey": lambda: flow.dispatch(),
+    "approve": lambda workflow_id: queuety.approve_workflow(workflow_id),
+    "dispatch": lambda handler: queuety.workflow("order").then(handler).dispatch(),
+    "ordinary": lambda: app.send_task("host.task").id,
+}
+
+
+def view(request, action):
+    result = ACTIONS[action](**request.POST.dict())
+    return JsonResponse([result, structlog.contextvars.get_contextvars()["request_id"]], safe=False)
+
+
+urlpatterns = [path("<action>", view)]
+
+
+def start_web():
+    django.setup()
+
+
+def post(action, data=None):
+    """Make a request, and return the action's result and the request's id."""
+    return Client().post(f"/{action}", data).json()
+
+
+def dispatch_journey():
+    return post("journey")
+
+
+def approve(workflow_id):
+    return post("approve", {"workflow_id": workflow_id})[1]

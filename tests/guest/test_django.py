@@ -1,0 +1,62 @@
+"""Django's connections and django-structlog treat an attempt as they treat any Celery task."""
+
+import pytest
+
+from tests.guest import journey
+from tests.guest.support import backlog, drain, settle, start_worker_and_web
+from tests.support import ledger
+
+
+@pytest.fixture(scope="module")
+def django(make_shop):
+    return start_worker_and_web(make_shop(), "django_shop")
+
+
+def logged(event, *names):
+    return [tuple(entry.fields.get(name) for name in names) for entry in ledger.entries(event)]
+
+
+def test_an_ordinary_task_has_its_requests_id_and_a_fresh_connection(django):
+    _, request_id = django.web.post("ordinary")
+    for number in 1, 2:
+        django.app.send_task("shop.price", [number])
+
+    ledger.wait_for("task_succeeded", 3)
+    assert logged("visit", "request_id") == [(request_id,)]
+    assert [entry.inherited for entry in ledger.entries("connection")] == [None, None]
+
+
+@pytest.mark.parametrize("handler", ["django_shop.use_connection", "shop.price"], ids=["step", "task"])
+def test_no_attempt_inherits_anothers_session_variables(django, handler):
+    flow = django.queuety.workflow("order").then(handler).then(handler).max_attempts(3)
+    with backlog(django):
+        ids = flow.dispatch_many([{"number": number} for number in range(20)])
+
+    django.results(ids)
+    assert [entry.inherited for entry in ledger.entries("connection")] == 40 * [None]
+
+
+def test_one_request_id_runs_through_a_delay_an_approval_and_a_child(django):
+    request_id = journey.travel(django)
+
+    assert logged("visit", "stop", "request_id") == [(stop, request_id) for stop in journey.STOPS]
+    assert logged("task_enqueued", "child_task_name", "request_id") == [("queuety.dispatch", request_id)]
+    names = ["journey.first", "journey.after_delay", "journey.after_approval", "child.in_child"]
+    assert logged("task_started", "task") == [(name,) for name in [*names, "host.task", "journey.last"]]
+
+
+def test_behind_a_backlog_each_workflow_logs_its_own_request_id(django):
+    with backlog(django):
+        requests = [django.web.post("dispatch", {"handler": "journey.first"}) for _ in range(30)]
+
+    django.results([workflow_id for workflow_id, _ in requests])
+    assert sorted(logged("visit", "request_id"), key=str) == sorted((id_,) for _, id_ in requests)
+
+
+def test_a_retry_is_logged_as_one_and_a_failure_with_the_handlers_exception(django):
+    workflow_id, request_id = django.web.post("dispatch", {"handler": "tests.guest.shop.broken"})
+    settle(django, [workflow_id])
+    drain(django)
+
+    assert logged("task_failed", "error", "request_id") == [("Order None cannot be filled", request_id)]
+    assert logged("task_retrying", "request_id") == [(request_id,)]
