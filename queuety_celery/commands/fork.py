@@ -9,7 +9,7 @@ from ..engine.core import Engine
 from ..engine.snapshot import Snapshot
 from ..engine.start import new_workflow, start
 from ..store.db.transaction import Transaction
-from ..store.tables import constants
+from ..store.tables import constants, key_lists
 from ..store.tables.history import Entry
 
 
@@ -28,8 +28,10 @@ def fork(engine: Engine, workflow_id: int, at_step: str | int, changes: object) 
         workflow.position = definition.positions[goto] if goto else (entry.position or 0) + 1
         workflow.groups, workflow.forked_from = groups, workflow_id
         if definition.prune_state_after:
-            workflow.payload_keys = [*original.workflow.payload_keys, *overrides]
-            workflow.recent_keys = [[key for key in state if key not in workflow.payload_keys]]
+            kept = dict.fromkeys(
+                [*key_lists.expanded(tx, workflow_id, original.workflow.payload_keys), *overrides]
+            )
+            workflow.payload_keys, workflow.recent_keys = [*kept], [[key for key in state if key not in kept]]
         return start(engine, tx, definition, [(workflow, state | overrides)], headers)[0]
 
     return engine.database.transact(insert)

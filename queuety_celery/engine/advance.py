@@ -1,13 +1,14 @@
 """Moving a workflow on: the one place that merges an output, checks the guardrails and picks a step."""
 
 from collections.abc import Callable
+from itertools import chain
 
 import msgspec
 
 from .. import codec
 from ..definition import checks
 from ..errors import Failure, GuardrailExceeded, StepError, UnstorableValue
-from ..store.tables import history
+from ..store.tables import history, key_lists
 from ..store.tables.jobs import TIMER
 from ..store.tables.workflows import WorkflowStatus
 from . import ending
@@ -154,8 +155,8 @@ def _merge(transition: Transition, output: dict[str, codec.Json], text: str) -> 
     workflow = transition.workflow
     dropped: list[str] = []
     if keep := transition.definition.prune_state_after:
-        recent = [*workflow.recent_keys, list(output)][-keep:]
-        kept = set(workflow.payload_keys).union(*recent)
+        recent = [*workflow.recent_keys, [*output]][-keep:]
+        kept = set(key_lists.expanded(transition.tx, workflow.id, [*chain(workflow.payload_keys, *recent)]))
         dropped = [key for key in transition.state if key not in kept]
         transition.update_state(codec.patch(text, dropped))
         workflow.recent_keys = recent

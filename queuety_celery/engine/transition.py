@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -14,7 +15,7 @@ from ..definition.model import Definition, HandlerRef, Step
 from ..definition.options import RANKS, Options
 from ..errors import Failure, GuardrailExceeded
 from ..store.db.transaction import Transaction
-from ..store.tables import history, jobs, links, states, workflows
+from ..store.tables import history, jobs, key_lists, links, states, workflows
 from ..store.tables.jobs import CALL, Job, Role
 from ..store.tables.workflows import Workflow, WorkflowStatus
 from .core import Engine
@@ -52,6 +53,10 @@ class Transition:
             snapshot.stored_state = states.update(
                 self.tx, new.id, snapshot.stored_state, patches, snapshot.state_text
             )
+        if new.written or self.definition.prune_state_after:
+            shorten = partial(key_lists.shortened, self.tx, new.id)
+            new.written, new.payload_keys = new.written and shorten(new.written), shorten(new.payload_keys)
+            new.recent_keys = list(map(shorten, new.recent_keys))
         if not new.outcome:
             snapshot.finished_at = None
         elif not snapshot.finished_at or new.failures != old.failures:  # A retry may have failed at once.

@@ -41,9 +41,8 @@ class Executor:
     def run(self, hint: AnyHint, *, backlog_aware: bool = True) -> int:
         """Run the hinted job or, under a backlog, sets of jobs for `burst_seconds`. Returns how many ran."""
         if not (first_set := self._new_set(hint.queue, takes_any_first=True)):
-            self._claimer.decline(
-                hint
-            )  # A pool that is shutting down may still start what it had prefetched.
+            # A pool that is stopping may still start what it had prefetched.
+            self._claimer.decline(hint)
             return 0
         keeper, group_commit = self._threads.get()
         burst, ran = Burst(self.engine, self._boundary, group_commit.commit), 0

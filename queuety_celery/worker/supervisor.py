@@ -109,7 +109,7 @@ class Supervisor:
             return jobs.renew(tx, [status[1:4] for status in due], self._lease_seconds)
 
         now = time.monotonic()
-        # A job may have waited in its set for a part of its lease, so the first renewal comes at the next check.
+        # A job may have spent a part of its lease in its set, so its first renewal is at the next check.
         self._renewed_at = {status: self._renewed_at.get(status, math.inf) for status in executing}
         due = [status for status, at in self._renewed_at.items() if at < now - self._lease_seconds / 4]
         self._renewed_at |= {status: -math.inf for status, at in self._renewed_at.items() if at == math.inf}

@@ -139,7 +139,7 @@ def test_a_place_is_kept_through_an_outage_longer_than_the_lease(queuety, make_q
         other._engine.database.dialect.offset += 3_600_000_000
         other.workflow("w").then(send, concurrency_limit=1).dispatch()
         with pytest.MonkeyPatch.context() as patch:  # The reconciler, too, waits after an outage.
-            patch.setattr("queuety_celery.worker.reconciler.Reconciler.free_expired_leases", lambda _: None)
+            patch.setattr("queuety_celery.worker.upkeep.reconciler.Reconciler.free_leases", lambda _: None)
             other.run_until_idle()
         seen.append(len(sent()))
 

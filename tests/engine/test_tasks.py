@@ -387,7 +387,7 @@ def test_a_step_goes_to_its_tasks_queue(app, flow, send):
     expected = {routed: flow.then(send).dispatch(), chosen: flow.then(send.s().set(queue=chosen)).dispatch()}
     with app.connection() as connection:
         for queue, workflow_id in expected.items():
-            assert json.loads(connection.default_channel.basic_get(queue).body)[0][0][0] == workflow_id
+            assert json.loads(connection.default_channel.basic_get(queue).body)[1]["job"][0] == workflow_id
 
 
 def test_a_task_that_is_not_known_yet_is_waited_for(queuety, flow, run, advance, task):
@@ -422,7 +422,7 @@ def test_mistakes_are_named_at_the_call(flow, send, build, message):
 
 def test_a_worker_runs_no_built_in_task_even_if_a_definition_names_one(flow, run, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("queuety_celery.broker.tasks.RESERVED", ())
+        patch.setattr("queuety_celery.broker.tasks.adapter.RESERVED", ())
         builder = flow.then("celery.accumulate")
     assert run(builder).wait_type == "handler"
 

@@ -6,13 +6,12 @@ from collections import Counter
 
 
 def hints_by_workflow(cluster, queue="celery"):
-    """How many hints each workflow has, queued or reserved by a worker. One message may carry many."""
+    """How many hints each workflow has, queued or reserved by a worker. A backlog hint counts under None."""
     with cluster.redis.client() as client:
         queued, reserved = client.pipeline().lrange(queue, 0, -1).hvals("unacked").execute()
     messages = [*map(json.loads, queued), *(json.loads(entry)[0] for entry in reserved)]
     return Counter(
-        hint[0]
+        json.loads(base64.b64decode(message["body"]))[1].get("job", [None])[0]
         for message in messages
         if message["headers"]["task"] == "queuety.run"
-        for hint in json.loads(base64.b64decode(message["body"]))[0]
     )

@@ -3,7 +3,7 @@
 from ... import codec
 from ...definition.model import Definition
 from ...errors import Failure
-from ...store.tables import links, workflows
+from ...store.tables import key_lists, links, workflows
 from ...store.tables.jobs import Role
 from ...store.tables.links import Link
 from ...store.tables.workflows import Standing, Workflow, WorkflowStatus
@@ -43,7 +43,8 @@ def hear(transition: Transition, link: Link, definition: Definition) -> str | Fa
         return explain(tx, child.id)
     links.update(tx, parent.id, link._replace(seen=WorkflowStatus.COMPLETED.value))
     values = codec.loads(state or "{}")
-    return codec.dumps({key: values[key] for key in child.written or ()})
+    written = key_lists.expanded(tx, child.id, child.written or [])
+    return codec.dumps({key: values[key] for key in written if key in values})  # Some may have been pruned.
 
 
 def stop(transition: Transition, link: Link, definition: Definition, child: Standing) -> None:

@@ -13,7 +13,7 @@ from ..columns import NAME, PAYLOAD, SERIAL, TABLE_OPTIONS, Word, binary
 NAMES = (
     *("definitions", "workflows", "jobs", "history", "joins", "parts"),
     *("links", "signals", "chunks", "keys", "limits", "tickets", "purged", "reconciler"),
-    *("state_layers", "constants", "compatible"),
+    *("state_layers", "key_lists", "constants", "compatible"),
 )
 
 
@@ -180,6 +180,7 @@ class Tables:
             *(_column(name, BigInteger) for name in ("at", "workflow_id", "slot", "step_seq")),
         )
         table("state_layers", _key("workflow_id"), _key("start"), _column("patch", PAYLOAD))
+        table("key_lists", _key("workflow_id"), _key("number"), _column("names", PAYLOAD))
         table("constants", _key("workflow_id"), Column("bound", PAYLOAD), Column("headers", PAYLOAD))
         # The earlier versions whose code may still run on these tables. Each migration sets the list.
         table("compatible", _key("version", Word(32)))

@@ -69,6 +69,7 @@ _REMAINS = (
     _Remains("chunks", "workflow_id", "step_seq", "seq"),
     _Remains("parts", "workflow_id", "slot"),
     _Remains("state_layers", "workflow_id", "start"),
+    _Remains("key_lists", "workflow_id", "number"),
     _Remains("constants", "workflow_id"),
     _Remains("joins", "workflow_id"),
     _Remains("signals", "id"),

@@ -12,6 +12,7 @@ from ..db.faults import Busy
 from ..db.sql import Rows, Sql, pack, unpack
 from ..db.transaction import Row, Statement, Transaction
 from . import states
+from .key_lists import KeyList
 
 
 class WorkflowStatus(StrEnum):
@@ -73,9 +74,9 @@ class Workflow(msgspec.Struct, omit_defaults=True, kw_only=True):
     answered: bool = False
     loops: dict[int, tuple[int, int]] = {}  # A repeat's position: its target, and the passes so far.
     groups: dict[str, tuple[int, int, int, int]] = {}  # The parent, first id, last id and size.
-    written: list[str] | None = None  # Kept only for a parent that is going to merge them.
-    payload_keys: list[str] = []  # These two are kept only for pruning.
-    recent_keys: list[list[str]] = []
+    written: KeyList | None = None  # Kept only for a parent that is going to merge them.
+    payload_keys: KeyList = []  # These two are kept only for pruning.
+    recent_keys: list[KeyList] = []
 
     # The stored fields that this release cannot read whole: each as it was stored, and as it was read.
     newer_fields: dict[str, tuple[Any, Any]] = {}

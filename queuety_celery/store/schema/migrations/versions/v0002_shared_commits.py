@@ -52,6 +52,7 @@ def upgrade(prefix: str) -> None:
     tables.create(
         "state_layers", _key("workflow_id"), _key("start"), Column("patch", PAYLOAD, nullable=False)
     )
+    tables.create("key_lists", _key("workflow_id"), _key("number"), Column("names", PAYLOAD, nullable=False))
     tables.create("constants", _key("workflow_id"), Column("bound", PAYLOAD), Column("headers", PAYLOAD))
     tables.create("compatible", _key("version", Word(32)))
     _move_large_values(tables)
