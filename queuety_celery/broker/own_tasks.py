@@ -94,7 +94,7 @@ class OwnTask(Task):  # type: ignore[misc]
 
 
 class _Request(Request):  # type: ignore[misc]
-    """A process that dies or is cancelled under one of our tasks is no failure or retry to tell the app of."""
+    """A process that dies or is cancelled under one of our tasks is not reported to the app."""
 
     def on_failure(self, *_: Any, **__: Any) -> None:
         state.task_ready(self)

@@ -155,7 +155,8 @@ def _merge(transition: Transition, output: dict[str, codec.Json], text: str) -> 
     workflow = transition.workflow
     dropped: list[str] = []
     if keep := transition.definition.prune_state_after:
-        recent = [*workflow.recent_keys, [*output]][-keep:]
+        newest: key_lists.KeyList = [*output]
+        recent = [*workflow.recent_keys, newest][-keep:]
         kept = set(key_lists.expanded(transition.tx, workflow.id, [*chain(workflow.payload_keys, *recent)]))
         dropped = [key for key in transition.state if key not in kept]
         transition.update_state(codec.patch(text, dropped))

@@ -69,7 +69,7 @@ class Executor:
         return ran
 
     def time_out(self, workflow_id: int, slot: int, token: int) -> None:
-        """Fail the attempt of a process that was killed for outliving its timeout, unless it did so itself."""
+        """Fail the attempt of a process that was killed for outliving its timeout, unless it has itself."""
         if claim := self._claimer.find(workflow_id, slot, token):
             self._attempt(claim).expire()
 

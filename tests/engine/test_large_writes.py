@@ -6,7 +6,8 @@ import random
 import pytest
 from celery import Celery, shared_task
 
-from queuety_celery import Queuety, current_step, step
+from queuety_celery import Queuety, UnstorableValue, current_step, step
+from queuety_celery.store.tables import history
 from tests.support import ledger
 from tests.support.servers import MySQLServer
 
@@ -146,12 +147,6 @@ def completed_steps(queuety, workflow_id):
     return {entry.step: entry.data for entry in timeline if entry.event == "step_completed"}
 
 
-def assert_failed_whole_at_the_start_step(queuety, status):
-    assert (status.status, status.error.type, status.error.step) == ("failed", "UnstorableValue", "start")
-    assert (status.cleanup, ledger.count("refund")) == ("done", 1)
-    assert queuety.list_workflows(parent=status.workflow_id) == []
-
-
 def test_a_child_with_a_large_signature_leaves_the_history_whole(queuety, run, charged):
     child = queuety.workflow("child").then(measure.s(noise(500 * KB)))
     status = run(charged.start_workflows("items", child, name="start"), {"size": 600 * KB, "items": [1]})
@@ -159,21 +154,30 @@ def test_a_child_with_a_large_signature_leaves_the_history_whole(queuety, run, c
     completed = completed_steps(queuety, status.workflow_id)
     assert "charge" in completed
     assert completed["charge"] == {"charge": status.state["charge"]} == {"charge": noise(600 * KB, "charge")}
-    # The signature and the payload each fit a packet. Whether they travel in one is up to the store.
-    if status.status == "completed":
-        [child_id] = status.state["started_workflow_ids"]
-        assert queuety.result(child_id, timeout=0)["length"] == 500 * KB
-        assert (list(completed), ledger.count("refund")) == (["charge", "start"], 0)
-    else:
-        assert_failed_whole_at_the_start_step(queuety, status)
+    [child_id] = status.state["started_workflow_ids"]
+    assert queuety.result(child_id, timeout=0)["length"] == 500 * KB
+    assert (status.status, list(completed), ledger.count("refund")) == ("completed", ["charge", "start"], 0)
 
 
-def test_a_child_whose_payload_cannot_fit_fails_the_start_step_and_no_other(queuety, run, charged):
-    child = queuety.workflow("child").then(add_nothing)
-    builder = charged.then(add_much, name="invoice").start_workflows("items", child, name="start")
-    status = run(builder, {"size": 600 * KB, "items": [1]})
+def test_a_state_that_cannot_fit_fails_its_step_and_leaves_the_earlier_ones_whole(queuety, run, charged):
+    status = run(charged.then(add_much, name="invoice"), {"size": 600 * KB})
 
-    assert_failed_whole_at_the_start_step(queuety, status)
-    outputs = {name: {name: noise(600 * KB, name)} for name in ("charge", "invoice")}
-    assert completed_steps(queuety, status.workflow_id) == outputs
-    assert status.state == {"size": 600 * KB, "items": [1]} | outputs["charge"] | outputs["invoice"]
+    assert (status.status, status.error.type, status.error.step) == ("failed", "UnstorableValue", "invoice")
+    assert "max_allowed_packet" in status.error.message
+    assert (status.cleanup, ledger.count("refund")) == ("done", 1)
+    assert completed_steps(queuety, status.workflow_id) == {"charge": {"charge": noise(600 * KB, "charge")}}
+
+
+def test_a_write_that_fails_aborts_its_transaction_even_if_the_error_is_caught(queuety, server, charged):
+    workflow_id = charged.dispatch({"size": 10})
+
+    def write_around_a_failure(tx):
+        history.append(tx, workflow_id, history.Event.PAUSED)
+        with contextlib.suppress(UnstorableValue):
+            history.append(tx, workflow_id, history.Event.SIGNAL, data="1" * 2 * MB)
+        history.append(tx, workflow_id, history.Event.RESUMED)
+
+    # No public call gets this far: each checks its values before it writes them.
+    with pytest.raises(UnstorableValue, match="max_allowed_packet"):
+        queuety._engine.database.transact(write_around_a_failure)
+    assert [entry.event for entry in queuety.workflow_timeline(workflow_id)] == ["started"]

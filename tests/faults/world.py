@@ -12,8 +12,7 @@ import time
 from collections import deque
 
 from queuety_celery.store.db.sql import micros
-from queuety_celery.worker.upkeep.reconciler import HORIZON_PERIODS
-from queuety_celery.worker.upkeep.reconciler import Reconciler
+from queuety_celery.worker.upkeep.reconciler import HORIZON_PERIODS, Reconciler
 from tests.faults import injection
 
 SETTINGS = {"lease_seconds": 12, "reconcile_seconds": 5, "burst_seconds": 3}

@@ -26,7 +26,7 @@ def shortened(tx: Transaction, workflow_id: int, keys: KeyList) -> KeyList:
 
 def expanded(tx: Transaction, workflow_id: int, keys: KeyList) -> list[str]:
     numbers = [key for key in keys if isinstance(key, int)]
-    stored = dict(tx.rows(_READ, workflow_id=workflow_id, numbers=numbers)) if numbers else {}
+    stored: dict[int, str] = dict(tx.rows(_READ, workflow_id=workflow_id, numbers=numbers)) if numbers else {}
     return [
         name for key in keys for name in ([key] if isinstance(key, str) else codec.loads(unpack(stored[key])))
     ]
