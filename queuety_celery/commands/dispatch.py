@@ -12,6 +12,7 @@ from ..errors import IdempotencyConflict
 from ..store.db.transaction import Transaction
 from ..store.tables import definitions, keys
 from ..store.tables.keys import Key
+from . import backlog
 
 T = TypeVar("T")
 
@@ -43,7 +44,7 @@ def dispatch_many(
 def _transact(engine: Engine, definition: Definition, connection: Any, work: Callable[[Transaction], T]) -> T:
     if not engine.shares_transaction(connection):
         engine.definitions.store(definition)
-        return engine.database.transact(work)
+        return backlog.transact(engine, definition, work)
     if not engine.database.dialect.sqlite:
         engine.definitions.store(definition)
         return engine.borrower.transact(connection, work)

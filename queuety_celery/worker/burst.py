@@ -8,38 +8,42 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Sequence
 
 from ..engine.core import Engine
 from ..engine.outcomes import HandedBack, JobEvent, Raised
-from ..store.db.transaction import BacklogHint
+from ..store.db.transaction import AnyHint, BacklogHint
 from .boundary import Boundary, Change
-from .claims import Claimed
+from .claims import Claimed, Claimer
+from .group_commit import GroupCommit
 from .sets import Claim, JobSet
 
 log = logging.getLogger("queuety_celery")
 
 
 class Burst:
-    def __init__(self, engine: Engine, boundary: Boundary, share: Callable[[list[Change]], None]) -> None:
+    def __init__(
+        self, engine: Engine, queue: str, claimer: Claimer, boundary: Boundary, group_commit: GroupCommit
+    ) -> None:
         self.leased: set[Claim] = set()
         self.unstarted: deque[Claim] = deque()
         self.until = 0.0  # It takes no further set after this.
-        self._database = engine.database
+        self._queue = queue
+        self._claimer = claimer
         self._boundary = boundary
-        self._share = share
+        self._group_commit = group_commit
         self._seconds = engine.settings.burst_seconds
         self._patience = min(self._seconds, engine.settings.lease_seconds / 4)
         self._finished: list[Change] = []
-        self._owed: BacklogHint | None = None
-        self._claimed_at = self._set_began = 0.0
+        self._in_backlog = False  # Jobs with no hints of their own may be relying on this worker.
+        self._set_began = 0.0
         self._lock = threading.Lock()  # Between the executor and the watchdog.
         self._watchdog: tuple[threading.Thread, threading.Event] | None = None
 
     def take(self, claimed: Claimed) -> None:
-        self._owed, self._claimed_at = claimed.owed, time.monotonic()
+        self._in_backlog = claimed.backlog
         if claimed.backlog and not self.until:
-            self.until = self._claimed_at + self._seconds
+            self.until = time.monotonic() + self._seconds
         self._hold(claimed.claims)
 
     def next(self) -> Claim | None:
@@ -48,7 +52,7 @@ class Burst:
             self._break_up()
         with self._lock:
             claim = self.unstarted.popleft() if self.unstarted else None
-        if claim and (self.unstarted or self._finished or self._owed):
+        if claim and (self.unstarted or self._finished or self._in_backlog):
             self._start_watchdog()
         return claim
 
@@ -74,7 +78,7 @@ class Burst:
                 sharing.append(change)
         try:
             if sharing and (company or len(workflow_ids) > 1):
-                self._share(sharing)
+                self._group_commit.commit(sharing)
             # With successors in hand, a workflow that was locked joins their commit instead of delaying them.
             if not (next_set and next_set.claims):
                 self._boundary.commit_apart(self._settle(changes))
@@ -93,7 +97,7 @@ class Burst:
             thread, stop = self._watchdog
             stop.set()
             thread.join()
-        if self.unstarted or self._finished or self._owed:
+        if self.unstarted or self._finished or self._in_backlog:
             self._break_up()
 
     def _hold(self, claims: list[Claim]) -> None:
@@ -104,16 +108,18 @@ class Burst:
 
     def _settle(self, changes: list[Change]) -> list[Change]:
         """Let go of the changes that are done, and return the others."""
-        left = []
+        left: list[Change] = []
+        hints: Sequence[AnyHint] = ()
         for change in changes:
             if not change.done:
                 left.append(change)
                 continue
             self.leased.discard(change.claim)
-            if (owed := self._owed) and any(
-                isinstance(hint, BacklogHint) and hint.queue == owed.queue for hint in change.hints
-            ):
-                self._owed = None
+            if self._in_backlog and change.hints is not hints:
+                hints = change.hints
+                self._in_backlog = not any(
+                    isinstance(each, BacklogHint) and each.queue == self._queue for each in hints
+                )
         return left
 
     def _hand_back(self, claims: list[Claim]) -> None:
@@ -128,10 +134,9 @@ class Burst:
         try:
             self.commit(None, company=False)
         finally:
-            if owed := self._owed:
-                self._owed = None
-                waited = round((time.monotonic() - self._claimed_at) * 1e6)
-                self._database.send_hints([owed._replace(sent_at=owed.sent_at + waited)])
+            if self._in_backlog:
+                self._in_backlog = False
+                self._claimer.leave_backlog(self._queue)
 
     def _start_watchdog(self) -> None:
         if not (self._watchdog and self._watchdog[0].is_alive()):

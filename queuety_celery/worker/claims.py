@@ -6,6 +6,7 @@ A claim locks jobs and no workflow. It waits only for the hinted job, and skips 
 import logging
 from dataclasses import replace
 from functools import partial
+from operator import itemgetter
 from typing import NamedTuple
 
 import msgspec
@@ -17,7 +18,7 @@ from ..engine.snapshot import Snapshot
 from ..errors import ConfigurationError
 from ..store.db.database import FOR_EVER
 from ..store.db.sql import micros
-from ..store.db.transaction import AnyHint, BacklogHint, Hint, Row, Transaction
+from ..store.db.transaction import AnyHint, BacklogHint, Hint, Row, Statement, Transaction
 from ..store.tables import due_jobs, jobs, purging, workflows
 from ..store.tables.due_jobs import Lane
 from ..store.tables.jobs import Job, Role
@@ -32,14 +33,12 @@ _HINTS_AT_A_TIME = 16
 class Claimed(NamedTuple):
     claims: list[Claim]
     backlog: bool = False
-    # Due jobs with no hints of their own remain, and this worker must send this if it leaves them.
-    owed: BacklogHint | None = None
 
 
 class Claimer:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._late = micros(engine.settings.burst_seconds / 10)
+        self._late = engine.database.late
 
     def for_hint(self, hint: AnyHint, empty: JobSet, *, backlog_aware: bool) -> Claimed:
         return self._engine.database.transact(
@@ -50,8 +49,8 @@ class Claimer:
         """The next set of a burst."""
 
         def claim(tx: Transaction) -> Claimed:
-            self._fill(tx, job_set := empty.emptied(), lanes := due_jobs.due_lanes(tx, empty.queue))
-            return Claimed(job_set.claims, True, _owed(tx, lanes))
+            self._fill(tx, job_set := empty.emptied(), due_jobs.due_lanes(tx, empty.queue))
+            return Claimed(job_set.claims, backlog=True)
 
         return self._engine.database.transact(claim, patience=FOR_EVER)
 
@@ -61,10 +60,25 @@ class Claimer:
         def send_again(tx: Transaction) -> None:
             if isinstance(hint, BacklogHint):
                 tx.hints.append(hint)
-            elif job := due_jobs.lock_hinted(tx, hint):
-                jobs.send_own_hint(tx, job)
+                return
+            found = due_jobs.lock_hinted(tx, hint)
+            tx.read_clock()
+            for row in found.rows:
+                jobs.send_own_hint(tx, jobs.decode(row))
 
         self._engine.database.transact(send_again, patience=FOR_EVER)
+
+    def leave_backlog(self, queue: str) -> None:
+        """Hint the due jobs that have no hints of their own. A worker does this after its last claim.
+
+        It reads after that claim has committed. So it sees each job whose dispatcher, after its own commit,
+        saw an older one unclaimed, and therefore sent no hint.
+        """
+
+        def look(tx: Transaction) -> list[BacklogHint]:
+            return [BacklogHint(queue, tx.now) for _ in _unhinted(due_jobs.due_lanes(tx, queue))[:1]]
+
+        self._engine.database.send_hints(self._engine.database.read(look, patience=FOR_EVER))
 
     def find(self, workflow_id: int, slot: int, token: int) -> Claim | None:
         """Another process's claim, if it still stands."""
@@ -79,72 +93,70 @@ class Claimer:
     def _for_hint(self, hint: AnyHint, empty: JobSet, backlog_aware: bool, tx: Transaction) -> Claimed:
         job_set = empty.emptied()
         if isinstance(hint, Hint):
+            found, rows = due_jobs.lock_hinted(tx, hint), workflows.read_with_headers(tx, hint[:1])
+            now = tx.read_clock()
             # A hint whose job is gone claims no other, or stale hints would keep the app's own tasks waiting.
-            if not (job := due_jobs.lock_hinted(tx, hint)):
+            if not found.rows or (job := jobs.decode(found.rows[0])).due_at > now:
                 return Claimed([])
-            if not backlog_aware or tx.now - job.due_at <= self._late:
-                self._lease(tx, job_set, [job])
+            if not backlog_aware or now - job.due_at <= self._late:
+                self._lease(tx, job_set, [job], rows)
                 return Claimed(job_set.claims)
-            self._lease_or_give_way(tx, job_set, job, lanes := due_jobs.due_lanes(tx, hint.queue))
+            self._lease_or_give_way(tx, job_set, job, rows, lanes := due_jobs.due_lanes(tx, hint.queue))
         else:
             if not _unhinted(lanes := due_jobs.due_lanes(tx, hint.queue)):
                 return Claimed([])
             self._fill(tx, job_set, lanes, most=1)  # How many more to lock depends on what this one is.
         self._fill(tx, job_set, lanes)
-        return Claimed(job_set.claims, True, self._spread(tx, job_set, hint, lanes))
+        self._spread(tx, job_set, hint, lanes)
+        # A backlog hint whose jobs are all locked has nothing to follow up: whoever locked them does that.
+        return Claimed(job_set.claims, backlog=bool(job_set.claims or tx.hints or isinstance(hint, Hint)))
 
-    def _lease_or_give_way(self, tx: Transaction, job_set: JobSet, job: Job, lanes: list[Lane]) -> None:
+    def _lease_or_give_way(
+        self, tx: Transaction, job_set: JobSet, job: Job, rows: Statement, lanes: list[Lane]
+    ) -> None:
         """The broker cannot put one hint ahead of another, so a late worker asks the database."""
         if job.overtaken < _MAX_OVERTAKEN:
             self._fill(tx, job_set, [lane for lane in lanes if lane.priority > job.priority], most=1)
         if job_set.claims:
             jobs.send_own_hint(tx, replace(job, overtaken=job.overtaken + 1))
         else:
-            self._lease(tx, job_set, [job])
+            self._lease(tx, job_set, [job], rows)
 
     def _fill(self, tx: Transaction, job_set: JobSet, lanes: list[Lane], most: int | None = None) -> None:
         for lane in lanes:
             if not (room := job_set.room if most is None else most - len(job_set.claims)):
                 return
-            # A job that does not fit is not to be overtaken by those of the next lane.
-            if not self._lease(tx, job_set, due_jobs.lock_due(tx, lane, room)):
-                return
+            if locked := due_jobs.lock_due(tx, lane, room):
+                rows = workflows.read_with_headers(tx, {job.workflow_id for job in locked})
+                tx.flush()
+                # A job that does not fit is not to be overtaken by those of the next lane.
+                if not self._lease(tx, job_set, locked, rows):
+                    return
 
-    def _spread(
-        self, tx: Transaction, job_set: JobSet, hint: AnyHint, lanes: list[Lane]
-    ) -> BacklogHint | None:
-        """Bring more workers to the jobs that have no hints. Returns the hint that is left to send."""
-        if not (owed := _owed(tx, lanes)):
-            return None
-        if not (job_set.claims or tx.hints):  # Whoever has locked them all owes the hint.
-            return None
-        if job_set.seconds > SET_SECONDS:  # Slow jobs need a message each, and need it now.
-            for job in due_jobs.lock_due(tx, _unhinted(lanes)[0], _HINTS_AT_A_TIME):
-                jobs.send_own_hint(tx, job)
-            tx.hints.append(owed)
-            return None
-        if isinstance(hint, BacklogHint) and tx.now - hint.sent_at <= self._late:  # Workers are idle.
-            tx.hints.append(owed)
-        return owed
+    def _spread(self, tx: Transaction, job_set: JobSet, hint: AnyHint, lanes: list[Lane]) -> None:
+        """Bring more workers to the jobs that have no hints of their own."""
+        if job_set.seconds > SET_SECONDS:  # Slow jobs need a message each.
+            for lane in _unhinted(lanes)[:1]:
+                for job in due_jobs.lock_due(tx, lane, _HINTS_AT_A_TIME):
+                    jobs.send_own_hint(tx, job)
+        elif isinstance(hint, BacklogHint) and not job_set.room and tx.now - hint.sent_at <= self._late:
+            tx.hints.append(
+                BacklogHint(hint.queue, tx.now)
+            )  # It came promptly, so other workers may be idle.
 
-    def _lease(self, tx: Transaction, job_set: JobSet, locked: list[Job]) -> bool:
+    def _lease(self, tx: Transaction, job_set: JobSet, locked: list[Job], read: Statement) -> bool:
         """Add to the set those of these jobs that this worker can run. Returns whether all of them fitted."""
-        ids = set()
-        for job in locked:
-            ids.add(job.workflow_id)
-        rows = workflows.rows_with_headers(tx, ids) if ids else {}
+        rows = dict(zip(map(itemgetter(-1), read.rows), read.rows, strict=True))
         snapshots: dict[int, Snapshot] = {}
         fitted = True
         for job in locked:
             if job.workflow_id not in rows:  # A caller's transaction has committed a signal after the purge.
                 purging.delete_remains(tx, [job.workflow_id])
-            elif claim := self._prepare(tx, job, *rows[job.workflow_id], snapshots):
+            elif claim := self._prepare(tx, job, rows[job.workflow_id], snapshots):
                 fitted &= job_set.add(tx, claim)
         return fitted
 
-    def _prepare(
-        self, tx: Transaction, job: Job, row: Row, headers: str | None, snapshots: dict[int, Snapshot]
-    ) -> Claim | None:
+    def _prepare(self, tx: Transaction, job: Job, row: Row, snapshots: dict[int, Snapshot]) -> Claim | None:
         """None for a job that has been left for another worker."""
         if not isinstance(job.role, Role):
             return self._bounce(tx, job, f"does not know jobs of the kind {job.role!r}", "Upgrade it.")
@@ -153,7 +165,7 @@ class Claimer:
                 snapshots[job.workflow_id] = Snapshot.of(self._engine, tx, workflows.decode_row(row))
         except (ConfigurationError, ValueError, msgspec.MsgspecError) as error:
             return self._bounce(tx, job, "cannot read the workflow", str(error))
-        claim = Claim(self._engine, job, snapshots[job.workflow_id], headers)
+        claim = Claim(self._engine, job, snapshots[job.workflow_id], headers=row[-2])
         if claim.ref is None or calls.is_stopped(claim.snapshot.workflow, job, tx.now):
             return claim
         if claim.handler is None:
@@ -179,9 +191,3 @@ class Claimer:
 
 def _unhinted(lanes: list[Lane]) -> list[Lane]:
     return [lane for lane in lanes if lane.phase == "timed"]
-
-
-def _owed(tx: Transaction, lanes_before: list[Lane]) -> BacklogHint | None:
-    if _unhinted(lanes_before) and _unhinted(due_jobs.due_lanes(tx, queue := lanes_before[0].queue)):
-        return BacklogHint(queue, tx.now)
-    return None

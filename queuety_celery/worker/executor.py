@@ -45,7 +45,7 @@ class Executor:
             self._claimer.decline(hint)
             return 0
         keeper, group_commit = self._threads.get()
-        burst, ran = Burst(self.engine, self._boundary, group_commit.commit), 0
+        burst, ran = Burst(self.engine, hint.queue, self._claimer, self._boundary, group_commit), 0
         keeper.add(burst)
         try:
             burst.take(self._claimer.for_hint(hint, first_set, backlog_aware=backlog_aware))

@@ -19,7 +19,7 @@ from . import commit_marker
 from .connections import open_pools, parse_url
 from .faults import Busy, Fault, classify, driver_error
 from .pipelining import PipelinedReads, PipelinedTransaction
-from .sql import Dialect
+from .sql import Dialect, micros
 from .transaction import PACKET_MARGIN, AnyHint, Transaction, too_large
 
 T = TypeVar("T")
@@ -42,6 +42,7 @@ class Database:
         self.pools = PerProcess(lambda: open_pools(self.url, settings))
         self.max_packet = 0  # Known once connected.
         self.own_hints = _OWN_HINTS if settings.burst_seconds else math.inf
+        self.late = micros(settings.burst_seconds / 10)  # A job that has waited longer shows a backlog.
         self._version_checked_at = 0.0
 
     def transact(
@@ -70,7 +71,7 @@ class Database:
                 tx.flush(commit=True)
             except Exception as error:
                 fault = classify(error)
-                if fault is Fault.AWAY and tx.committing:
+                if tx.committing and (fault is Fault.AWAY or tx.after_commit):
                     in_doubt.append((tx, result))
                 elif fault is Fault.CONTENTION and not waits:
                     raise Busy from error

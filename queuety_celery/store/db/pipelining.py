@@ -13,6 +13,8 @@ class PipelinedTransaction(Transaction):
     def _send(self, statements: list[Statement], commit: bool) -> None:
         if commit or (statements and self.ends_each_trip):
             statements.append(Statement("COMMIT", None))
+        if commit and self.after_commit:
+            statements += *self.after_commit, Statement("COMMIT", None)
         texts: list[str] = []
         first = size = 0
         most = min(_PACKET_BYTES, self._max_packet // 2)

@@ -74,6 +74,7 @@ class Transaction:
         self._cursor = connection.cursor()
         self._max_packet = max_packet
         self._queued: list[Statement] = []
+        self.after_commit: list[Statement] = []
         self._collected: dict[Rows, dict[Hashable, tuple[Row | None, int]]] = {}
         self._rows = self._bytes = self._now = 0
         self._failure: BaseException | None = None
@@ -85,6 +86,11 @@ class Transaction:
         if self._collected:
             self._queue_collected()
         self._queued.append(statement := Statement(*self.dialect.bind(sql, parameters), sql.reads))
+        return statement
+
+    def read_after_commit(self, sql: Sql, **parameters: Any) -> Statement:
+        """Queue a read that follows the COMMIT in its round trip. It has no rows if the reply is lost."""
+        self.after_commit.append(statement := Statement(*self.dialect.bind(sql, parameters), reads=True))
         return statement
 
     def put(self, table: Rows, row: Row | None, *, key: Hashable = None, size: int = 0) -> None:
@@ -177,6 +183,7 @@ class Transaction:
         if commit:
             self.committing = True
             self._connection.commit()
+            self._send(self.after_commit, commit=False)
 
     def _collect_result(self, statement: Statement) -> None:
         if statement.reads:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ... import codec
 from ...definition.options import Priority
 from ..db.sql import Sql, micros
-from ..db.transaction import Hint, Transaction
+from ..db.transaction import Hint, Statement, Transaction
 from .jobs import COLUMNS, JOB, Job, decode
 
 
@@ -25,6 +25,8 @@ _FIRST_DUE = "(SELECT MIN(due_at) FROM {{jobs}} WHERE phase = '{}' AND queue = :
 
 _LANES = Sql("SELECT phase, queue, priority, MIN(due_at) FROM {jobs} GROUP BY phase, queue, priority")
 _QUEUE_LANES = Sql(f"SELECT JSON_ARRAY({', '.join(_FIRST_DUE.format(*lane) for lane in _WAITING)})")
+_OLDEST = "(SELECT MIN(due_at) FROM {{jobs}} WHERE phase = '{}' AND queue = :queue AND priority = :priority)"
+_OLDEST_WAITING = Sql(f"SELECT {_OLDEST.format('timed')}, {_OLDEST.format('hinted')}")
 _DUE = Sql(f"""
     SELECT {COLUMNS} FROM {{jobs}} {{by_lane}} WHERE {_LANE} AND due_at > :after ORDER BY due_at LIMIT :limit
 """)
@@ -83,12 +85,15 @@ def lock_due(tx: Transaction, lane: Lane, limit: int, *, within: int = 0) -> lis
     return [decode(row) for row in rows]
 
 
-def lock_hinted(tx: Transaction, hint: Hint) -> Job | None:
-    """The job, if it is due. This waits for its lock, whose holder may leave it unclaimed and unhinted."""
+def lock_hinted(tx: Transaction, hint: Hint) -> Statement:
+    """This waits for the lock, whose holder may leave the job unclaimed and with no other hint."""
     which = {"workflow_id": hint.workflow_id, "slot": hint.slot, "step_seq": hint.step_seq}
-    found = tx.run(_LOCK_HINTED, **which, queue=hint.queue.encode())
-    now = tx.read_clock()
-    return job if found.rows and (job := decode(found.rows[0])).due_at <= now else None
+    return tx.run(_LOCK_HINTED, **which, queue=hint.queue.encode())
+
+
+def oldest_after_commit(tx: Transaction, queue: str, priority: int) -> Statement:
+    """One row: when the first `timed` job, and the first `hinted` one, of that queue and priority fall due."""
+    return tx.read_after_commit(_OLDEST_WAITING, queue=queue.encode(), priority=priority)
 
 
 def lock_overtaken(tx: Transaction, lane: Lane, marker_sent_at: int, grace: float, limit: int) -> list[Job]:

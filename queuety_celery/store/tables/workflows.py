@@ -207,12 +207,9 @@ def load(tx: Transaction, workflow_id: int, *, lock: bool) -> Loaded | None:
     return decode_row(found.rows[0]) if found.rows else None
 
 
-def rows_with_headers(tx: Transaction, ids: Collection[int]) -> dict[int, tuple[Row, str | None]]:
-    """The rows are left for `decode_row`, so that an unreadable one spoils no other."""
-    found = {}
-    for row in tx.rows(_WITH_HEADERS, ids=ids):
-        found[row[4]] = row, row[3]
-    return found
+def read_with_headers(tx: Transaction, ids: Collection[int]) -> Statement:
+    """Its rows end in the headers and the id. Each is left for `decode_row`, so a bad one spoils no other."""
+    return tx.run(_WITH_HEADERS, ids=ids)
 
 
 def lock_revisions(tx: Transaction, ids: Collection[int]) -> Statement:

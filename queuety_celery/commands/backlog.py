@@ -1,0 +1,39 @@
+"""Dispatching behind a backlog, where a job needs no message: workers claim it with the jobs before it."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from ..definition.model import Definition
+from ..definition.options import RANKS
+from ..engine.core import Engine
+from ..store.db.transaction import BacklogHint, Statement, Transaction
+from ..store.tables import due_jobs
+
+T = TypeVar("T")
+
+
+def transact(engine: Engine, definition: Definition, start: Callable[[Transaction], T]) -> T:
+    """Run `start` in a transaction, whose hints are left out if the workers are sure to find its jobs."""
+    database, ref = engine.database, definition.steps[0].opening_call
+    if not engine.settings.burst_seconds:
+        return database.transact(start)
+    options = engine.options(ref, definition) if ref else definition.defaults
+    lane = queue, priority = options.queue or "", RANKS[options.priority]
+
+    def work(tx: Transaction) -> tuple[T, list[BacklogHint], Statement, int]:
+        if lane in engine.backlogs:
+            tx.own_hints = 0
+        result = start(tx)
+        withheld = [hint for hint in tx.hints if isinstance(hint, BacklogHint) and hint.queue == queue]
+        tx.hints = [hint for hint in tx.hints if hint not in withheld]
+        began = withheld[0].sent_at if withheld else tx.now  # None of our own unhinted jobs is older.
+        return result, withheld, due_jobs.oldest_after_commit(tx, queue, priority), began - database.late
+
+    result, withheld, oldest, late = database.transact(work)
+    unhinted, hinted = (due_at is not None and due_at < late for due_at in (oldest.rows or [(None, None)])[0])
+    (engine.backlogs.add if unhinted or hinted else engine.backlogs.discard)(lane)
+    # An older job with no hint of its own was still unclaimed after our commit. The worker that claims it
+    # looks for others afterwards, and so sees ours: `Claimer.leave_backlog` is that half.
+    if withheld and not unhinted:
+        database.send_hints(withheld)
+    return result
