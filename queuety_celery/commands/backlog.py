@@ -1,5 +1,7 @@
 """Dispatching behind a backlog, where a job needs no message: workers claim it with the jobs before it."""
 
+import math
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -19,9 +21,12 @@ def transact(engine: Engine, definition: Definition, start: Callable[[Transactio
         return database.transact(start)
     options = engine.options(ref, definition) if ref else definition.defaults
     lane = queue, priority = options.queue or "", RANKS[options.priority]
+    looked_at, backlog = engine.backlogs.get(lane, (-math.inf, False))
+    if not backlog and time.monotonic() - looked_at < engine.settings.burst_seconds / 4:
+        return database.transact(start)
 
     def work(tx: Transaction) -> tuple[T, list[BacklogHint], Statement, int]:
-        if lane in engine.backlogs:
+        if backlog:
             tx.own_hints = 0
         result = start(tx)
         withheld = [hint for hint in tx.hints if isinstance(hint, BacklogHint) and hint.queue == queue]
@@ -31,7 +36,7 @@ def transact(engine: Engine, definition: Definition, start: Callable[[Transactio
 
     result, withheld, oldest, late = database.transact(work)
     unhinted, hinted = (due_at is not None and due_at < late for due_at in (oldest.rows or [(None, None)])[0])
-    (engine.backlogs.add if unhinted or hinted else engine.backlogs.discard)(lane)
+    engine.backlogs[lane] = time.monotonic(), unhinted or hinted
     # An older job with no hint of its own was still unclaimed after our commit. The worker that claims it
     # looks for others afterwards, and so sees ours: `Claimer.leave_backlog` is that half.
     if withheld and not unhinted:

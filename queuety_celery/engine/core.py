@@ -23,9 +23,8 @@ class Engine:
         self.borrower = Borrower(database)
         self.find_handler = find_handler
         self.capture_headers = capture_headers  # What the host app would add to a task sent from here.
-        self.backlogs: set[tuple[str, int]] = (
-            set()
-        )  # The queues and priorities where a dispatch last saw one.
+        # By queue and priority: when a dispatch last looked for a backlog there, and whether it saw one.
+        self.backlogs: dict[tuple[str, int], tuple[float, bool]] = {}
         self.joins_callers = True  # False in a user's tests, where the two databases differ.
 
     def shares_transaction(self, connection: object) -> bool:

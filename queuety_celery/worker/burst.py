@@ -9,10 +9,13 @@ import threading
 import time
 from collections import deque
 from collections.abc import Sequence
+from functools import partial
 
 from ..engine.core import Engine
 from ..engine.outcomes import HandedBack, JobEvent, Raised
+from ..store.db.database import FOR_EVER
 from ..store.db.transaction import AnyHint, BacklogHint
+from ..store.tables import jobs
 from .boundary import Boundary, Change
 from .claims import Claimed, Claimer
 from .group_commit import GroupCommit
@@ -28,6 +31,7 @@ class Burst:
         self.leased: set[Claim] = set()
         self.unstarted: deque[Claim] = deque()
         self.until = 0.0  # It takes no further set after this.
+        self._database = engine.database
         self._queue = queue
         self._claimer = claimer
         self._boundary = boundary
@@ -117,9 +121,8 @@ class Burst:
             self.leased.discard(change.claim)
             if self._in_backlog and change.hints is not hints:
                 hints = change.hints
-                self._in_backlog = not any(
-                    isinstance(each, BacklogHint) and each.queue == self._queue for each in hints
-                )
+                backlogs = (each.queue for each in hints if isinstance(each, BacklogHint))
+                self._in_backlog = self._queue not in backlogs
         return left
 
     def _hand_back(self, claims: list[Claim]) -> None:
@@ -151,5 +154,8 @@ class Burst:
                 if stop.wait(left):
                     return
             self._break_up()
+            for claim in list(self.leased):
+                if claim.job.shared:  # The slow job is now the only one in hand, so a death would be its own.
+                    self._database.transact(partial(jobs.unshare, job=claim.job), patience=FOR_EVER)
         except Exception:
             log.exception("The results of a slow set could not all be committed")

@@ -95,7 +95,7 @@ class Claimer:
         if isinstance(hint, Hint):
             found, rows = due_jobs.lock_hinted(tx, hint), workflows.read_with_headers(tx, hint[:1])
             now = tx.read_clock()
-            # A hint whose job is gone claims no other, or stale hints would keep the app's own tasks waiting.
+            # A stale hint claims no other job, or such hints would keep the app's own tasks waiting.
             if not found.rows or (job := jobs.decode(found.rows[0])).due_at > now:
                 return Claimed([])
             if not backlog_aware or now - job.due_at <= self._late:

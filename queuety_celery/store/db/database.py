@@ -42,7 +42,7 @@ class Database:
         self.pools = PerProcess(lambda: open_pools(self.url, settings))
         self.max_packet = 0  # Known once connected.
         self.own_hints = _OWN_HINTS if settings.burst_seconds else math.inf
-        self.late = micros(settings.burst_seconds / 10)  # A job that has waited longer shows a backlog.
+        self.late = micros(settings.burst_seconds)  # A job that has waited longer shows a backlog.
         self._version_checked_at = 0.0
 
     def transact(

@@ -92,7 +92,7 @@ def lock_hinted(tx: Transaction, hint: Hint) -> Statement:
 
 
 def oldest_after_commit(tx: Transaction, queue: str, priority: int) -> Statement:
-    """One row: when the first `timed` job, and the first `hinted` one, of that queue and priority fall due."""
+    """One row: when the first `timed` and the first `hinted` job of that queue and priority fall due."""
     return tx.read_after_commit(_OLDEST_WAITING, queue=queue.encode(), priority=priority)
 
 

@@ -115,6 +115,7 @@ _PUT = Rows(
 _TOKENS = Sql("SELECT workflow_id, slot, token FROM {jobs} {by_key} WHERE [job_keys]")
 _LOCK_TOKENS = {True: Sql(_TOKENS.text + " {for_update}"), False: Sql(_TOKENS.text + " {skip_locked}")}
 _RENEW = Sql("UPDATE {jobs} {by_key} SET lease_until = {now} + :lease WHERE [job_keys]")
+_UNSHARE = Sql(f"UPDATE {{jobs}} SET shared = 0 WHERE {JOB} AND token = :token")
 _SET_PROGRESS = Sql("UPDATE {jobs} SET progress = :progress WHERE " + JOB)
 _SET_FAILURE = Sql("UPDATE {jobs} SET failure = :failure WHERE " + JOB)
 _FAILURE = Sql("SELECT failure FROM {jobs} WHERE " + JOB)
@@ -222,6 +223,10 @@ def renew(tx: Transaction, leases: Collection[Row], seconds: float) -> set[Key]:
     if kept := {(workflow_id, slot) for workflow_id, slot, _ in set(found.rows).intersection(leases)}:
         tx.run(_RENEW, job_keys=kept, lease=micros(seconds))
     return kept
+
+
+def unshare(tx: Transaction, job: Job) -> None:
+    tx.run(_UNSHARE, workflow_id=job.workflow_id, slot=job.slot, token=job.token)
 
 
 def set_progress(tx: Transaction, job: Job, progress: str) -> None:

@@ -17,7 +17,7 @@ class Signal(NamedTuple):
 
 _INSERT = Sql("""
     INSERT INTO {signals} (workflow_id, name, position, sent_at, data)
-    VALUES (:workflow_id, :name, :position, {now}, :data)
+    VALUES (:workflow_id, :name, :position, :sent_at, :data)
 """)
 _PENDING = Sql("""
     SELECT id, data FROM {signals}
@@ -30,7 +30,14 @@ _DELETE = Sql("DELETE FROM {signals} WHERE id = :id")
 
 def add(tx: Transaction, workflow_id: int, name: str, data: str, position: int | None) -> None:
     """A signal with a `position` is for that step alone."""
-    tx.run(_INSERT, workflow_id=workflow_id, name=name.encode(), position=position, data=pack(data))
+    tx.run(
+        _INSERT,
+        workflow_id=workflow_id,
+        name=name.encode(),
+        position=position,
+        sent_at=tx.now,
+        data=pack(data),
+    )
 
 
 def pending(
