@@ -15,9 +15,7 @@ DEADLOCK_PROCEDURE = f"""
     CREATE PROCEDURE deadlock()
     BEGIN ROLLBACK; SIGNAL SQLSTATE '40001' SET MYSQL_ERRNO = {ER.LOCK_DEADLOCK}; END
 """
-_CHANGE = re.compile(
-    r"(?:^|;|ATOMIC )(INSERT|UPDATE|DELETE)(?: IGNORE)?(?: INTO| FROM)? `?(?:queuety_)?(\w+)"
-)
+_CHANGE = re.compile(r"(?:^|;)(INSERT|UPDATE|DELETE)(?: IGNORE)?(?: INTO| FROM)? `?(?:queuety_)?(\w+)")
 
 
 class Fault(StrEnum):
@@ -40,14 +38,14 @@ def install(fault_for):
         def query(self, sql, unbuffered=False):
             text = sql if isinstance(sql, str) else sql.decode()
             self.changes += tuple(" ".join(change) for change in _CHANGE.findall(text))
-            if not text.endswith(("COMMIT", "COMMIT;END")):
+            if not text.endswith("COMMIT"):
                 return super().query(sql, unbuffered)
-            # A COMMIT usually travels in one packet with its statements, and on MariaDB inside their block.
-            statements, _, end = text.rpartition("COMMIT")
+            # A COMMIT travels in one packet with its statements. A read and its own COMMIT may follow.
+            statements = text.partition("COMMIT")[0]
             changes, self.changes = self.changes, ()
             match fault_for(changes):
                 case Fault.DEATH_BEFORE_COMMIT:
-                    self._unheard(f"{statements}DO 0{end}")
+                    self._unheard(f"{statements}DO 0")
                     os.kill(os.getpid(), signal.SIGKILL)
                 case Fault.DEATH_BEFORE_HINT:
                     self._unheard(text)
@@ -57,7 +55,7 @@ def install(fault_for):
                     self._force_close()
                     raise pymysql.OperationalError(CR.CR_SERVER_LOST, "Lost connection during query")
                 case Fault.DEADLOCK:
-                    text = f"{statements}CALL deadlock(){end}"
+                    text = f"{statements}CALL deadlock()"
             return super().query(text, unbuffered)
 
         def commit(self):
@@ -68,8 +66,8 @@ def install(fault_for):
             super().rollback()
 
         def _unheard(self, text):
-            """Let the server finish, and drop what it says: even that one of the guards has failed."""
-            with contextlib.suppress(pymysql.DataError, pymysql.OperationalError):
+            """Let the server finish, and drop what it says."""
+            with contextlib.suppress(pymysql.OperationalError):
                 super().query(text)
                 while self._result.has_next:
                     self.next_result()

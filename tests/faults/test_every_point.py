@@ -18,7 +18,7 @@ from tests.faults.world import SETTINGS, World
 
 EVERY_POINT = os.environ.get("QUEUETY_TEST_FAULTS") == "all"
 SAMPLE = 4
-LINES = {"hinted": 3, "burst": 100}  # Only so long a list is run in batches.
+LINES = {"hinted": 3, "burst": 100}
 
 pytestmark = pytest.mark.timeout(1_800 if EVERY_POINT else 120)
 
@@ -27,6 +27,7 @@ class Run(NamedTuple):
     world: World
     outcome: dict
     attempts_lost: int
+    shared: list  # For each commit that completed steps of several workflows, how many.
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +54,11 @@ def play(mysql):
             with World(queuety, sql, backlog=mode == "burst", fault=fault, at=at) as world:
                 outcome = order.outcome(world, order.play(world, LINES[mode]))
             lost = sql("SELECT 1 FROM queuety_history WHERE event IN ('lease_lost', 'attempt_failed')")
-            return Run(world, outcome, len(lost))
+            shared = sql(
+                "SELECT COUNT(DISTINCT workflow_id) AS workflows FROM queuety_history "
+                "WHERE event = 'step_completed' GROUP BY transaction_id HAVING workflows > 1"
+            )
+            return Run(world, outcome, len(lost), shared)
 
         play("hinted", Fault.DEADLOCK)  # Stores the definitions, which every later run finds in place.
         yield play
@@ -61,7 +66,7 @@ def play(mysql):
 
 @pytest.mark.parametrize("mode", LINES)
 def test_the_outcome_without_a_fault(play, mode):
-    world, outcome, attempts_lost = play(mode, Fault.DEADLOCK)
+    world, outcome, attempts_lost, shared = play(mode, Fault.DEADLOCK)
 
     assert [(each["name"], each["status"]) for each in outcome["workflows"]] == [
         ("order", "cancelled"),
@@ -77,7 +82,8 @@ def test_the_outcome_without_a_fault(play, mode):
     assert outcome["workflows"][0]["state"]["prices"] == [line * 2 for line in range(LINES[mode])]
     assert (outcome["left over"], attempts_lost, world.resent) == ([], 2, 0)
     if mode == "burst":
-        assert len(world.transactions) < 2 * LINES[mode], "the items were not run in batches"
+        assert len(world.transactions) < 2 * LINES[mode], "the items were not run in sets"
+        assert shared, "no commit was shared between workflows"
 
 
 @pytest.mark.parametrize("fault", Fault)

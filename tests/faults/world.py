@@ -12,6 +12,7 @@ import time
 from collections import deque
 
 from queuety_celery.store.db.sql import micros
+from queuety_celery.store.db.transaction import BacklogHint
 from queuety_celery.worker.upkeep.reconciler import HORIZON_PERIODS, Reconciler
 from tests.faults import injection
 
@@ -55,7 +56,7 @@ class World:
             if condition():
                 return
             self._clock += _PERIOD
-            self._queue += [("run", [hint]) for due, hint in self._countdowns if due <= self._clock]
+            self._queue += [("run", hint) for due, hint in self._countdowns if due <= self._clock]
             self._countdowns = [(due, hint) for due, hint in self._countdowns if due > self._clock]
             self._ask("tick")
         raise AssertionError(f"Stuck after {_MAX_PASSES} passes: {self.queuety.list_workflows()}")
@@ -98,8 +99,8 @@ class World:
                 self._queue.append(("marker_arrived", *content))
             case "hints":
                 for hint in content:
-                    if not hint.delay:
-                        self._queue.append(("run", [hint]))
+                    if isinstance(hint, BacklogHint) or not hint.delay:
+                        self._queue.append(("run", hint))
                     elif hint.delay <= HORIZON_PERIODS * _PERIOD:
                         self._countdowns.append((self._clock + hint.delay, hint))
 
@@ -123,14 +124,14 @@ def _serve(queuety, pipe):
     injection.install(fault_for)
     logging.disable()
     gc.disable()  # A collection would copy every page that the fork shares.
-    # The length of a burst and the size of a batch would otherwise depend on how busy the machine is.
-    time.monotonic = lambda: 1.0
+    # The length of a burst and the size of a set would otherwise depend on how busy the machine is.
+    time.monotonic = time.perf_counter = lambda: 1.0
     engine = queuety._engine
     engine.database.send_hints = lambda hints: pipe.send(("hints", list(hints)))
     reconciler = Reconciler(engine, lambda *marker: pipe.send(("marker", marker)))
     actions = {
         "call": lambda method, arguments, keywords: getattr(queuety, method)(*arguments, **keywords),
-        "run": queuety._runtime.runner.run,
+        "run": queuety._runtime.executor.run,
         "tick": lambda: reconciler.tick(by_beat=True),
         "marker_arrived": reconciler.marker_arrived,
     }

@@ -3,10 +3,14 @@
 import json
 from typing import NamedTuple
 
+from queuety_celery.store.db.transaction import BacklogHint
 from tests.model import rules
 from tests.model.plans import WAITS
 
-TABLES = ("workflows", "jobs", "history", "joins", "parts", "links", "signals", "chunks", "limits", "tickets")
+TABLES = (
+    *("workflows", "state_layers", "key_lists", "jobs", "history", "joins", "parts", "links"),
+    *("signals", "chunks", "limits", "tickets"),
+)
 
 
 class Event(NamedTuple):
@@ -14,7 +18,7 @@ class Event(NamedTuple):
     workflow_id: int
     name: str
     position: int
-    visit: int
+    step_seq: int
     details: dict
     data: object
     after_handler: bool
@@ -42,31 +46,44 @@ class Tables:
 
     def refresh(self):
         """Returns the ids of the workflows that have changed."""
-        self.jobs = self.query("SELECT workflow_id, slot, visit, phase, role FROM queuety_jobs")
+        self.jobs = self.query("SELECT workflow_id, slot, step_seq, phase, role, token FROM queuety_jobs")
         revisions = dict(self.query("SELECT id, revision FROM queuety_workflows"))
         changed = [each for each, revision in revisions.items() if self._revisions.get(each) != revision]
         self._revisions = revisions
         for each in changed:
             [(name, *columns, record, state)] = self.query(
-                "SELECT name, parent_id, status, cleanup, record, state "
+                "SELECT name, parent_id, status, cleanup, record, state_patch "
                 f"FROM queuety_workflows WHERE id = {each}"
             )
-            self.workflows[each] = Row(name.decode(), *columns, json.loads(record), json.loads(state))
+            self.workflows[each] = Row(name.decode(), *columns, json.loads(record), self._state(each, state))
         return changed
 
-    def new_events(self, after_handler):
+    def _state(self, workflow_id, in_row):
+        layers = self.query(
+            f"SELECT patch FROM queuety_state_layers WHERE workflow_id = {workflow_id} ORDER BY start"
+        )
+        state = {}
+        for (patch,) in (*layers, (in_row,)):
+            *_, dropped, entries = [], *map(json.loads, patch.splitlines())
+            state = {key: value for key, value in state.items() if key not in dropped} | entries
+        return state
+
+    def new_events(self, with_results):
+        """`with_results` are the workflows for which the last commit had a handler's result."""
         for *head, details, data in self.query(
-            "SELECT id, workflow_id, event, position, visit, details, data FROM queuety_history "
+            "SELECT id, workflow_id, event, position, step_seq, details, data FROM queuety_history "
             f"WHERE id > {self._seen} ORDER BY id"
         ):
             self._seen = head[0]
-            yield Event(*head, json.loads(details or "{}"), json.loads(data or "null"), after_handler)
+            yield Event(
+                *head, json.loads(details or "{}"), json.loads(data or "null"), head[1] in with_results
+            )
 
 
 def agrees(run, row):
     """The reference's state is the fold of the outputs that it has checked in the history."""
     assert row.state == run.state
-    assert (row.record.get("position", 0), row.record.get("visit", 0)) == (run.position, run.visit)
+    assert (row.record.get("position", 0), row.record.get("visit", 0)) == (run.position, run.step_seq)
     stopped = run.outcome or ("paused" if run.paused else None)
     assert row.status == stopped if stopped else row.status.startswith(("running", "waiting"))
 
@@ -78,7 +95,7 @@ def never_stuck(tables):
             assert _awaits_a_child(tables, workflow_id), f"workflow {workflow_id} is stuck"
         if workflow_id not in busy and row.cleanup in ("draining", "running"):
             assert _awaits_a_child(tables, workflow_id), f"the cleanup of workflow {workflow_id} is stuck"
-    for workflow_id, _, _, phase, _ in tables.jobs:
+    for workflow_id, _, _, phase, *_ in tables.jobs:
         assert phase != "parked" or tables.workflows[workflow_id].status == "paused", "parked for good"
 
 
@@ -88,7 +105,10 @@ def _awaits_a_child(tables, workflow_id):
 
 def every_job_is_hinted(tables, hints):
     hinted = {hint[:3] for hint in hints}
+    backlog_hinted = any(isinstance(hint, BacklogHint) for hint in hints)
     for job in tables.jobs:
+        if job[3] == "timed" and backlog_hinted:  # If it is not due, this fails once that hint is spent.
+            continue
         assert job[3] not in ("timed", "hinted") or job[:3] in hinted, f"no hint for {job}"
 
 
@@ -96,7 +116,7 @@ def at_rest(tables, runs):
     """Nothing is due or running, so each workflow must have a reason to stand where it does."""
     # No hint is due, so a job that has one is in a backoff.
     timed = {job[0] for job in tables.jobs if job[3] in ("timed", "hinted") and job[1] >= -1}
-    assert not [job for job in tables.jobs if job[3] in ("leased", "held")], "a job is left behind"
+    assert not [job for job in tables.jobs if job[3] in ("leased", "limited")], "a job is left behind"
     working = {
         row[0]
         for row in tables.query(

@@ -22,7 +22,7 @@ class Signal(NamedTuple):
 @dataclass(eq=False)
 class Call:
     role: str
-    visit: int
+    step_seq: int
     index: int | None
     fenced: bool = False
 
@@ -31,7 +31,7 @@ class Run:
     def __init__(self, world, workflow_id, plan, payload, parent=None):
         self.world, self.id, self.plan, self.parent = world, workflow_id, plan, parent
         self.state, self.payload_keys, self.writes = payload, set(payload), []
-        self.position = self.visit = self.last_event = 0
+        self.position = self.step_seq = self.last_event = 0
         self.outcome = self.ended_at = self.group = self.slot = None
         self.paused = self.undoing = self.cleanup_failed = self.answered = self.cascaded = self.heard = False
         self.was_undoing = self.has_failed_cleanup = self.cleaning = self.on_its_own = False
@@ -39,6 +39,7 @@ class Run:
         self.loops, self.keys, self.spent, self.orphaned = {}, {}, {}, {}
         self.signals, self.to_undo, self.calls, self.hooks_due, self.started = [], [], [], set(), []
         self.dropped, self.returned, self.raised = [], {}, {}
+        self.leases, self.taken_back = {}, set()  # By slot: a token, and whether its job could start then.
         self._begin_step()
 
     def _begin_step(self):
@@ -79,12 +80,16 @@ class Run:
         return [call for call in self.calls if self.wants(call)]
 
     def wants(self, call):
-        late = call.role == "part" and (call.visit != self.visit or self.reducing)
+        late = call.role == "part" and (call.step_seq != self.step_seq or self.reducing)
         return not (call.fenced or late)
 
-    def may_start(self):
-        assert not (self.outcome or self.paused or self.overdue), "work starts in a workflow that is stopped"
-        assert self.visit < self.plan.max_transitions, "work starts past max_transitions"
+    def lost(self, token):
+        return token in self.taken_back
+
+    def may_start(self, *, claimed_in_time=False):
+        stopped = (self.outcome or self.paused) and not claimed_in_time
+        assert not (stopped or self.overdue), "work starts in a workflow that is stopped"
+        assert self.step_seq < self.plan.max_transitions, "work starts past max_transitions"
 
     def left_to_undo(self, shown=None):
         """Oldest first. A fan-out that ends part-done comes last."""
@@ -97,6 +102,7 @@ class Run:
 
     def called(self, role, context, state, rest):
         index = context.index
+        assert not self.lost(context._job.token), "a job starts after its lease was taken back"
         assert not any(call.index == index for call in self.running), "one job runs twice at once"
         self.cleaning = role in CLEANUP
         if not self.cleaning and context.attempt - 1 == self.orphaned.pop(index, None):
@@ -106,15 +112,15 @@ class Run:
             self._cleanup_called(role, context, state)
         else:
             self._step_called(role, context, state, rest)
-            place = self.id, self.visit, index
+            place = self.id, self.step_seq, index
             assert self.keys.setdefault(place, context.key) == context.key, "the key changed"
             assert self.world.keys.setdefault(context.key, place) == place, "a key was used again"
-        self.calls.append(call := Call(role, self.visit, index))
+        self.calls.append(call := Call(role, self.step_seq, index))
         return call
 
     def _step_called(self, role, context, state, rest):
         step, expected, extra = self.step, self.state, ()
-        self.may_start()
+        self.may_start(claimed_in_time=context._job.shared and self.leases[context._job.slot][1])
         assert context.name == step.name
         assert not self.gave_up, "a step runs after its last attempt"
         if role == "part":
@@ -150,7 +156,9 @@ class Run:
         if self.wants(call):
             (self.raised if isinstance(result, Exception) else self.returned)[call.index] = result
 
-    def committed(self):
+    def committed(self, tokens):
+        active, known = not (self.outcome or self.paused), dict(self.leases.values())
+        self.leases = {slot: (token, known.get(token, active)) for slot, token in tokens.items()}
         assert self.outcome or not (self.returned or self.raised), "a result was not recorded"
         self.returned, self.raised = {}, {}
         if self.outcome and not self.cleaning:
@@ -193,7 +201,7 @@ class Run:
     def _on_step_completed(self, event):
         step, output = self.step, event.data or {}
         assert step.name == self.plan.steps[event.position].name
-        assert event.visit == self.visit, "a pass is recorded twice, or not at all"
+        assert event.step_seq == self.step_seq, "a pass is recorded twice, or not at all"
         if self.paused or self.outcome:
             assert event.after_handler, "a stopped workflow moves on"
         assert not self.undoing
@@ -233,7 +241,7 @@ class Run:
             start = names.index(self.plan.steps[end].target)
             if there == start and not start <= here <= end:
                 self.loops[end] = 0
-        self.position, self.visit = there, self.visit + 1
+        self.position, self.step_seq = there, self.step_seq + 1
 
     def _on_item_completed(self, event):
         index = event.details["index"]
@@ -277,11 +285,15 @@ class Run:
         assert type(self.raised.pop(event.details["index"])).__name__ == "RetryLater"
 
     def _on_lease_lost(self, event):
-        [call] = [call for call in self.running if call.index == event.details["index"]]
-        call.fenced = True
-        self.spent[call.index] = self.spent.get(call.index, 0) + 1
+        index, shared = event.details["index"], event.details.get("shared", False)
+        self.taken_back.add(self.leases[-1 if index is None else index][0])
+        started = [call for call in self.running if call.index == index]
+        assert len(started) == 1 or shared, "a job that was leased alone had not started"
+        for call in started:
+            call.fenced = True
+        self.spent[index] = self.spent.get(index, 0) + (not shared)
         if self.outcome:  # A retry may come before a worker has cleared the job away, and then it goes on.
-            self.orphaned[call.index] = self.spent[call.index]
+            self.orphaned[index] = self.spent[index]
 
     def _on_waiting(self, event):
         self.may_start()
@@ -338,7 +350,9 @@ class Run:
         self.was_undoing |= self.compensates
 
     def _forget_attempts(self):
-        running = {call.index for call in self.running}
+        running = {call.index for call in self.running} | {
+            slot if slot >= 0 else None for slot, (_, active) in self.leases.items() if active and slot >= -1
+        }
         self.spent = {index: count for index, count in self.spent.items() if index in running}
 
     def _on_retried(self, event):

@@ -34,7 +34,7 @@ MISTAKE, GUARDRAIL = Fail(("StepError",)), Fail(("GuardrailExceeded",))
 def endings(run, shown=None):
     """`shown` is the engine's output. Only the choices that the order leaves open are read from it."""
     step = run.step
-    if run.visit >= run.plan.max_transitions:
+    if run.step_seq >= run.plan.max_transitions:
         return [GUARDRAIL]
     if run.gave_up:
         return [Fail(HANDLER_ERRORS)]

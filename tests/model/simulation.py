@@ -1,13 +1,16 @@
 """Plays broker, workers, operator and clock for one random case, in one thread.
 
-Jobs overlap by nesting: while a handler runs, other jobs run and commands arrive.
+Jobs overlap by nesting: while a handler runs, other jobs run and commands arrive. So they also meet the
+rest of that handler's set: jobs that are leased and have not started, and results that are not committed.
 """
 
+import math
 import random
 from itertools import count
 
 from queuety_celery import InvalidTransition, PermanentError, RetryLater, current_step
-from queuety_celery.worker.burst import Paces
+from queuety_celery.store.db.transaction import Hint
+from queuety_celery.store.tables import key_lists, states
 from tests.model import invariants, rules
 from tests.model.building import Stage, build, target
 from tests.model.plans import PAYLOAD, PEER, TICK
@@ -18,6 +21,22 @@ _MAX_NESTING = 3
 _MAX_ROUNDS = 2_000
 
 
+class EveryHandlerIsQuick:
+    """In place of the worker's timings, so that a set's size does not depend on the machine."""
+
+    def __init__(self):
+        self.seconds = self
+
+    def get(self, name, default):
+        return 1e-5
+
+    def __contains__(self, name):
+        return True
+
+    def note(self, name, seconds):
+        pass
+
+
 class Simulation:
     def __init__(self, queuety, connection, seed, counts):
         self.queuety, self.counts, self.random = queuety, counts, random.Random(seed)
@@ -26,30 +45,39 @@ class Simulation:
         self.now, self.runs, self.keys, self.trace = 0, {}, {}, []
         self.queue, self.sent = [], []
         self.command = self.message = self.violation = self.dispatching = None
-        self.after_handler, self.nesting, self.tokens, self.cleanups = False, 0, count(), {}
+        self.nesting, self.tokens, self.cleanups = 0, count(), {}
+        self.uncommitted, self.applied = {}, None  # Results by their job's lease; the boundary's last work.
         self.failure_rate = self.random.choice([0, 0.1, 0.25, 0.4])
         self.burst_rate = self.random.choice([0, 0.5, 1])
         self.meddling_rate = self.random.choice([0.05, 0.2, 0.4])
         self.meddles_left = self.random.choice([0, 4, 8, 16, 24])
 
-    def play(self, plan):
-        Stage.simulation, runner = self, self.runtime.runner
-        runner.paces = Paces(self.database.settings.burst_seconds)
-        self.database.send_hints, self.database.transact = self._send, self._transact
+    def play(self, plan, patch):
+        Stage.simulation, executor = self, self.runtime.executor
+        patch.setattr(executor, "timings", EveryHandlerIsQuick())
+        patch.setattr(executor._claimer, "_late", -1)  # Every hint that is allowed to shows a backlog.
+        patch.setattr(executor._boundary, "_apply", self._apply)
+        patch.setattr(self.database, "send_hints", self._send)
+        patch.setattr(self.database, "transact", self._transact)
+        if self.random.random() < 0.3:  # As if every state were large.
+            patch.setattr(states, "_IN_ROW_BYTES", 24)
+            patch.setattr(key_lists, "_IN_ROW_BYTES", 8)
         try:
             payload = dict(PAYLOAD)
             if any(step.kind == "workflow" for each in plan.family() for step in each.steps):
                 payload["peer"] = self._dispatch(PEER, {})
-            root = self._dispatch(plan, payload)
+            copies = (
+                self.random.choice([1, 2, 4]) if self.burst_rate else 1
+            )  # So that there is work to share.
+            roots = [self._dispatch(plan, payload) for _ in range(copies)]
             self._run_to_the_end()
-            status = self.queuety.workflow_status(root)
-            assert (status.status, status.state) == (self.runs[root].outcome, self.runs[root].state)
-            self.counts["outcome", status.status.value] += 1
+            for root in roots:
+                status = self.queuety.workflow_status(root)
+                assert (status.status, status.state) == (self.runs[root].outcome, self.runs[root].state)
+                self.counts["outcome", status.status.value] += 1
         except Exception as error:
             error.add_note("\n".join(map(str, self.trace)))
             raise
-        finally:
-            del self.database.transact
 
     def _dispatch(self, plan, payload):
         self.dispatching = plan, payload
@@ -62,7 +90,7 @@ class Simulation:
             invariants.every_job_is_hinted(self.tables, [hint for _, hint in self.queue])
             if self._meddle(self.meddling_rate) or self._deliver():
                 continue
-            if any(job[3] == "held" for job in self.tables.jobs):
+            if any(job[3] == "limited" for job in self.tables.jobs):
                 self.runtime.reconciler.tend_limits()
                 if self._due():
                     continue
@@ -90,7 +118,8 @@ class Simulation:
 
     def _send(self, hints):
         for hint in hints:  # The broker spends the delay; a worker never sees it.
-            self.queue.append((self.now + hint.delay, arriving := hint._replace(delay=0)))
+            delay, arriving = (hint.delay, hint._replace(delay=0)) if isinstance(hint, Hint) else (0, hint)
+            self.queue.append((self.now + delay, arriving))
             self.sent.append(arriving)
 
     def _due(self):
@@ -99,22 +128,22 @@ class Simulation:
     def _deliver(self):
         if not (due := self._due()):
             return False
-        burst = self.random.random() < self.burst_rate
-        entries = self.random.sample(due, min(len(due), self.random.choice([1, 1, 3]) if burst else 1))
-        for entry in entries:
-            self.queue.remove(entry)
-        hints = [hint for _, hint in entries]
+        self.queue.remove(entry := self.random.choice(due))
         if self.random.random() < 0.1:
-            self._work([self.random.choice(self.sent)], burst=False)
+            self._work(self.random.choice(self.sent), backlog=False)
             self.counts["fault", "stale or repeated hint"] += 1
-        self._work(hints, burst)
+        self._work(entry[1], backlog=self.random.random() < self.burst_rate)
         return True
 
-    def _work(self, hints, burst):
-        self.trace.append(("deliver", [hint[:3] for hint in hints], burst))
-        # A message of several hints is always run as a burst.
-        report = self.runtime.runner.run(hints * 2 if burst else hints, backlog_aware=False)
-        self.counts["fault", "burst of several jobs"] += len(report.ran) > len(hints)
+    def _work(self, hint, backlog):
+        self.trace.append(("deliver", hint[:3], backlog))
+        self.counts["sharing", "backlog hint"] += not isinstance(hint, Hint)
+        self.runtime.executor.run(hint, backlog_aware=backlog)
+
+    def _apply(self, *arguments):
+        boundary = self.runtime.executor._boundary
+        self.applied = type(boundary)._apply(boundary, *arguments)
+        return self.applied
 
     def _transact(self, work, **options):
         result = type(self.database).transact(self.database, work, **options)
@@ -133,7 +162,10 @@ class Simulation:
         self.counts["total", "commits"] += 1
         self.cleanups = {each: row.cleanup for each, row in self.tables.workflows.items()}
         touched = set(self.tables.refresh())
-        for event in self.tables.new_events(self.after_handler):
+        events = list(self.tables.new_events(self._results_committed()))
+        moved = {event.workflow_id for event in events if event.name in ("step_completed", "item_completed")}
+        self.counts["sharing", "commit of several workflows"] += len(moved) > 1
+        for event in events:
             self.trace.append(event[1:6])
             touched.add(event.workflow_id)
             if event.name == "started":
@@ -145,11 +177,24 @@ class Simulation:
             self.counts["event", event.name] += 1
             run.happened(event)
         for run in self.runs.values():
-            run.committed()
+            run.committed(
+                {slot: token for each, slot, *_, token in self.tables.jobs if each == run.id and token}
+            )
         for each in touched:
             invariants.agrees(self.runs[each], self.tables.workflows[each])
         invariants.never_stuck(self.tables)
-        self.after_handler = False
+
+    def _results_committed(self):
+        """Tell the reference of the results that this commit was given. Returns the runs that wanted one."""
+        applied, self.applied, wanted = self.applied, None, set()
+        for change in (*applied.recorded, *applied.lost) if applied else ():
+            job = change.claim.job
+            if pending := self.uncommitted.pop((*job.key, job.token), None):
+                run, call, result = pending
+                self.counts["fault", "late or fenced result"] += not run.wants(call)
+                run.ended(call, result)
+                wanted |= {run.id} if run.wants(call) else set()
+        return wanted
 
     def cleanup_before(self, run):
         return self.cleanups[run.id]
@@ -174,15 +219,20 @@ class Simulation:
         context = current_step()
         run = self.runs.get(context.workflow_id)
         self.trace.append(("call", context.workflow_id, role, context.name, context.index, context.attempt))
+        lease = (job := context._job).workflow_id, job.slot, job.token
+        if job.shared and run.leases.get(job.slot, (None,))[0] != job.token and not run.lost(job.token):
+            self.counts["sharing", "start after its step has settled"] += 1
+            return None
+        self.counts["sharing", "start after a pause or an end"] += bool(
+            run.paused or (run.outcome and role not in CLEANUP)
+        )
         if not (call := self._checked(lambda: run.called(role, context, state, rest))):
             raise PermanentError("The case has failed already.")
         self.counts["handler", role] += 1
         result = self._result(role, run.step)
         self._checked(self._meanwhile)
         self.trace.append(("return", run.id, context.index, result))
-        self.counts["fault", "late or fenced result"] += not run.wants(call)
-        run.ended(call, result)
-        self.after_handler = run.wants(call)
+        self.uncommitted[lease] = run, call, result
         if isinstance(result, Exception):
             raise result
         if isinstance(result, dict) and "_next_step" in result:
@@ -232,7 +282,10 @@ class Simulation:
                 self._tick()
             case "freeze":
                 self._tick()
-                self.runtime.reconciler.free_expired_leases()
+                self.runtime.reconciler.free_leases()
+                keeper, _ = self.runtime.executor._threads.get()
+                for claim in (claim for burst in keeper.bursts for claim in burst.leased):
+                    claim.renewed_at = -math.inf  # The worker's own clock has moved too.
             case "signal":
                 self._signal(run)
             case _:

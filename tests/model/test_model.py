@@ -29,7 +29,8 @@ MUST_OCCUR = {
     "command in a handler": COMMANDS,
     "handler": ("work", "part", "reducer", "condition", "undo", "on_cancel", "on_failure"),
     "event": ("attempt_failed", "postponed", "lease_lost", "compensated", "cleanup_failed"),
-    "fault": ("stale or repeated hint", "burst of several jobs", "jobs overlapping", "late or fenced result"),
+    "fault": ("stale or repeated hint", "jobs overlapping", "late or fenced result"),
+    "sharing": ("commit of several workflows", "backlog hint", "start after a pause or an end"),
     "outcome": ("completed", "failed", "cancelled"),
 }
 
@@ -77,7 +78,8 @@ def test_the_engine_does_what_the_reference_allows(backend, queuety, connection)
     @given(plans(), st.integers(0, 2**32))
     def check(plan, schedule):
         counts["total", "cases"] += 1
-        Simulation(queuety, connection, f"{schedule} {plan}", counts).play(plan)
+        with pytest.MonkeyPatch.context() as patch:
+            Simulation(queuety, connection, f"{schedule} {plan}", counts).play(plan, patch)
 
     check()
 
