@@ -11,7 +11,7 @@ from celery.utils.time import utcoffset
 from ..processes import PerProcess
 from .publisher import Publisher
 
-_HOLD_SECONDS = 0.1
+_FLUSH_SECONDS = 0.1
 
 
 class Events:
@@ -20,24 +20,24 @@ class Events:
     def __init__(self, app: Celery) -> None:
         self.publisher = Publisher(app, "Task events were not sent")
         self._app = app
-        self._held = PerProcess(lambda: (threading.Lock(), list[dict[str, Any]]()))
+        self._unsent = PerProcess(lambda: (threading.Lock(), list[dict[str, Any]]()))
 
     def add(self, kind: str, hostname: str, attempt_id: str, **fields: Any) -> None:
         about = {"hostname": hostname, "utcoffset": utcoffset(), "pid": os.getpid(), "uuid": attempt_id}
-        lock, held = self._held.get()
+        lock, unsent = self._unsent.get()
         with lock:
-            if not held:
-                timer = threading.Timer(_HOLD_SECONDS, self.flush)
+            if not unsent:
+                timer = threading.Timer(_FLUSH_SECONDS, self.flush)
                 timer.daemon = True
                 timer.start()
-            held.append(Event(f"task-{kind}", clock=self._app.clock.forward(), **about, **fields))
+            unsent.append(Event(f"task-{kind}", clock=self._app.clock.forward(), **about, **fields))
 
     def flush(self) -> None:
-        lock, held = self._held.get()
+        lock, unsent = self._unsent.get()
         with lock:  # Also while sending, so that an attempt's events arrive in order.
-            if held:
-                self.publisher.publish(list(held), self._route, headers={"hostname": held[0]["hostname"]})
-                held.clear()
+            if unsent:
+                self.publisher.publish(list(unsent), self._route, headers={"hostname": unsent[0]["hostname"]})
+                unsent.clear()
 
     def _route(self, connection: Any) -> dict[str, Any]:
         conf = self._app.conf

@@ -1,5 +1,6 @@
 """Running an attempt as a Celery task of its own, with its workflow's headers and its own events."""
 
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -7,7 +8,7 @@ from celery import Celery
 
 from .. import codec
 from ..engine.outcomes import Raised, Returned
-from ..errors import Failure, QueuetyError
+from ..errors import Failure, QueuetyError, UnstorableValue
 from ..store.tables.jobs import Job
 from ..worker.attempt import Attempt
 from ..worker.handlers.running import CURRENT
@@ -31,17 +32,19 @@ class Tracer:
     def trace(self, attempt: Attempt, facts: WorkerFacts) -> None:
         claim, target = attempt.claim, attempt.running.handler.target
         CURRENT.set(attempt.running)
+        headers: dict[str, Any] = {}
         try:
+            headers = attempt.revive(claim.headers) if claim.headers else {}
             if isinstance(target, TaskHandler):
                 call: TracedCall = TaskCall(attempt, target, facts)
             else:
                 call = StepCall(self._app, claim.job, attempt, attempt.call_handler)
-        except Exception as error:  # The task's arguments are not in the state.
+        except Exception as error:  # Its headers or its arguments cannot be had, so the handler must not run.
             call = StepCall(self._app, claim.job, attempt, partial(_raise, error))
         shown = facts.sends_events and call.task.send_events
         if shown:
             self._show_start(call, claim.job, facts)
-        outside = self._run(call, claim, facts)
+        outside = self._run(call, claim.job.queue, headers, facts)
         if attempt.event is None:  # The tracer failed before it came to the call.
             attempt.failed(outside or QueuetyError("Celery's tracer did not run the step."))
         if shown:
@@ -51,13 +54,17 @@ class Tracer:
         call = StepCall(self._app, claim.job, None, partial(_raise, exceptions.rebuild(failure)))
         if facts.sends_events:
             self._show_start(call, claim.job, facts)
-        self._run(call, claim, facts)
+        headers = {}
+        with suppress(UnstorableValue):  # That may be the very failure to report.
+            headers = codec.revive(claim.headers or "{}")
+        self._run(call, claim.job.queue, headers, facts)
         if facts.sends_events:
             self._show_end(claim.job, Raised(claim.job, failure), facts)
 
-    def _run(self, call: TracedCall, claim: Claim, facts: WorkerFacts) -> BaseException | None:
+    def _run(
+        self, call: TracedCall, queue: str, headers: dict[str, Any], facts: WorkerFacts
+    ) -> BaseException | None:
         """Returns the error that the tracer has seen."""
-        headers, queue = codec.revive(claim.headers) if claim.headers else {}, claim.job.queue
         if queue not in self._queue_names:
             route = self._app.amqp.router.route({}, RUN) if not queue else {}
             self._queue_names[queue] = queue or getattr(route.get("queue"), "name", route.get("routing_key"))

@@ -1,6 +1,5 @@
 """Dispatching behind a backlog, where a job needs no message: workers claim it with the jobs before it."""
 
-import math
 import time
 from collections.abc import Callable
 from typing import TypeVar
@@ -13,6 +12,8 @@ from ..store.tables import due_jobs
 
 T = TypeVar("T")
 
+_HINT_SECONDS = 1.0  # A hint is sent this often anyway, in case the backlog's own was lost.
+
 
 def transact(engine: Engine, definition: Definition, start: Callable[[Transaction], T]) -> T:
     """Run `start` in a transaction, whose hints are left out if the workers are sure to find its jobs."""
@@ -20,13 +21,13 @@ def transact(engine: Engine, definition: Definition, start: Callable[[Transactio
     if not engine.settings.burst_seconds:
         return database.transact(start)
     options = engine.options(ref, definition) if ref else definition.defaults
-    lane = queue, priority = options.queue or "", RANKS[options.priority]
-    looked_at, backlog = engine.backlogs.get(lane, (-math.inf, False))
-    if not backlog and time.monotonic() - looked_at < engine.settings.burst_seconds / 4:
+    queue, priority = options.queue or "", RANKS[options.priority]
+    seen = engine.backlogs[queue, priority]
+    if not seen.present and time.monotonic() - seen.looked_at < engine.settings.burst_seconds / 4:
         return database.transact(start)
 
     def work(tx: Transaction) -> tuple[T, list[BacklogHint], Statement, int]:
-        if backlog:
+        if seen.present:
             tx.own_hints = 0
         result = start(tx)
         withheld = [hint for hint in tx.hints if isinstance(hint, BacklogHint) and hint.queue == queue]
@@ -36,9 +37,10 @@ def transact(engine: Engine, definition: Definition, start: Callable[[Transactio
 
     result, withheld, oldest, late = database.transact(work)
     unhinted, hinted = (due_at is not None and due_at < late for due_at in (oldest.rows or [(None, None)])[0])
-    engine.backlogs[lane] = time.monotonic(), unhinted or hinted
+    seen.present, seen.looked_at = unhinted or hinted, time.monotonic()
     # An older job with no hint of its own was still unclaimed after our commit. The worker that claims it
     # looks for others afterwards, and so sees ours: `Claimer.leave_backlog` is that half.
-    if withheld and not unhinted:
+    if withheld and not (unhinted and seen.looked_at - seen.hinted_at < _HINT_SECONDS):
+        seen.hinted_at = seen.looked_at
         database.send_hints(withheld)
     return result

@@ -93,7 +93,7 @@ def _backoff(value: Any, what: str) -> tuple[float, ...]:
 
 def _rate(value: Any, what: str) -> tuple[int, float]:
     """Celery's notation. A bare number is per second."""
-    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) *(?:/ *([smhd]))?", str(value).strip())
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d*)?|\.\d+) *(?:/ *([smhd]))?", str(value).strip())
     if not match or not (amount := float(match[1])):
         raise DefinitionError(f"{what} must be like '20/s', '20/m', '20/h' or '20/d', not {value!r:.80}.")
     starts = max(int(amount), 1)

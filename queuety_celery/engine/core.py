@@ -1,6 +1,9 @@
 """What every part of the engine is handed."""
 
+import math
+from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from ..definition.model import Definition, HandlerRef
 from ..definition.options import Options, overlay
@@ -8,6 +11,15 @@ from ..definition.registry import Handler
 from ..store.db.borrowed import Borrower
 from ..store.db.database import Database
 from ..store.tables.definitions import Definitions
+
+
+@dataclass(slots=True)
+class SeenBacklog:
+    """What this process's dispatches know of one queue and priority."""
+
+    present: bool = False
+    looked_at: float = -math.inf
+    hinted_at: float = -math.inf
 
 
 class Engine:
@@ -23,8 +35,7 @@ class Engine:
         self.borrower = Borrower(database)
         self.find_handler = find_handler
         self.capture_headers = capture_headers  # What the host app would add to a task sent from here.
-        # By queue and priority: when a dispatch last looked for a backlog there, and whether it saw one.
-        self.backlogs: dict[tuple[str, int], tuple[float, bool]] = {}
+        self.backlogs: defaultdict[tuple[str, int], SeenBacklog] = defaultdict(SeenBacklog)
         self.joins_callers = True  # False in a user's tests, where the two databases differ.
 
     def shares_transaction(self, connection: object) -> bool:

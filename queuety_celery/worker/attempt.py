@@ -61,15 +61,15 @@ class Attempt:
             if self.running.transaction:
                 self.running.transaction.discard()
 
-    def values(self) -> list[Any]:
-        """The handler's own copies of its arguments."""
+    def revive(self, text: str) -> Any:
+        """The handler's own copy of a stored value."""
         try:
-            return list(map(codec.revive, self.claim.arguments or ()))
+            return codec.revive(text)
         except UnstorableValue as error:  # Another worker, or the next release, may know the type.
             raise QueuetyError(str(error)) from error
 
     def call_handler(self) -> Any:
-        return call.call(self.running, self.values())
+        return call.call(self.running, list(map(self.revive, self.claim.arguments or ())))
 
     def guard(self, handler: Callable[[], Any]) -> BaseException | None:
         """Call `handler` within the timeout, check its output, and set `event`. Returns why it failed."""
@@ -147,6 +147,8 @@ class Attempt:
         finally:
             watchdog.cancel()
             if not ending.acquire(blocking=False):
+                if self.running.transaction:  # On SQLite, the watchdog's commit waits for its lock.
+                    self.running.transaction.discard()
                 watchdog.join()
                 raise Overran
             if time.monotonic() > self.running.deadline:

@@ -71,6 +71,8 @@ class Boundary:
     def commit_apart(self, changes: list[Change]) -> None:
         """Commit each workflow's changes by themselves, however long its locks or the database take."""
         groups, errors, pause = _by_workflow(changes), [], 0.001
+        for change in changes if len(groups) > 1 else ():
+            change.next_set = None  # A successor would have to wait for the other workflows' locks.
         while len(groups) > 1:  # Waiting for one workflow's lock would hold up the rest.
             for group in list(groups):
                 try:

@@ -42,7 +42,9 @@ class Burst:
         self._in_backlog = False  # Jobs with no hints of their own may be relying on this worker.
         self._set_began = 0.0
         self._lock = threading.Lock()  # Between the executor and the watchdog.
-        self._watchdog: tuple[threading.Thread, threading.Event] | None = None
+        self._executing: Claim | None = None
+        self._watched = False
+        self._watchdogs: list[tuple[threading.Thread, threading.Event]] = []
 
     def take(self, claimed: Claimed) -> None:
         self._in_backlog = claimed.backlog
@@ -55,14 +57,15 @@ class Burst:
         if self.unstarted and self._finished and time.monotonic() > self._set_began + self._patience:
             self._break_up()
         with self._lock:
-            claim = self.unstarted.popleft() if self.unstarted else None
-        if claim and (self.unstarted or self._finished or self._in_backlog):
-            self._start_watchdog()
+            claim = self._executing = self.unstarted.popleft() if self.unstarted else None
+            if claim and not self._watched and (self.unstarted or self._finished or self._in_backlog):
+                self._start_watchdog()
         return claim
 
     def finish(self, claim: Claim, event: JobEvent | None) -> None:
         """Keep a job's outcome for the next commit. None means that there is nothing to commit."""
         with self._lock:
+            self._executing = None
             if event is None:
                 self.leased.discard(claim)
             else:
@@ -97,8 +100,7 @@ class Burst:
                 self._hold(next_set.claims)
 
     def close(self) -> None:
-        if self._watchdog:
-            thread, stop = self._watchdog
+        for thread, stop in self._watchdogs:
             stop.set()
             thread.join()
         if self.unstarted or self._finished or self._in_backlog:
@@ -142,20 +144,20 @@ class Burst:
                 self._claimer.leave_backlog(self._queue)
 
     def _start_watchdog(self) -> None:
-        if not (self._watchdog and self._watchdog[0].is_alive()):
-            stop = threading.Event()
-            thread = threading.Thread(target=self._watch, args=[stop], name="queuety-burst", daemon=True)
-            self._watchdog = thread, stop
-            thread.start()
+        stop, self._watched = threading.Event(), True
+        thread = threading.Thread(target=self._watch, args=[stop], name="queuety-burst", daemon=True)
+        self._watchdogs.append((thread, stop))
+        thread.start()
 
     def _watch(self, stop: threading.Event) -> None:
+        while (left := self._set_began + self._patience - time.monotonic()) > 0:
+            if stop.wait(left):
+                return
+        with self._lock:  # If it is a commit that is slow, the next set gets a watchdog of its own.
+            self._watched, slow = False, self._executing
         try:
-            while (left := self._set_began + self._patience - time.monotonic()) > 0:
-                if stop.wait(left):
-                    return
             self._break_up()
-            for claim in list(self.leased):
-                if claim.job.shared:  # The slow job is now the only one in hand, so a death would be its own.
-                    self._database.transact(partial(jobs.unshare, job=claim.job), patience=FOR_EVER)
+            if slow and slow.job.shared:  # It is now the only job in hand, so a death would be its own.
+                self._database.transact(partial(jobs.unshare, job=slow.job), patience=FOR_EVER)
         except Exception:
             log.exception("The results of a slow set could not all be committed")

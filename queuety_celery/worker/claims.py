@@ -9,14 +9,12 @@ from functools import partial
 from operator import itemgetter
 from typing import NamedTuple
 
-import msgspec
-
 from ..definition.options import RANKS
 from ..engine import calls
 from ..engine.core import Engine
 from ..engine.snapshot import Snapshot
-from ..errors import ConfigurationError
 from ..store.db.database import FOR_EVER
+from ..store.db.faults import classify
 from ..store.db.sql import micros
 from ..store.db.transaction import AnyHint, BacklogHint, Hint, Row, Statement, Transaction
 from ..store.tables import due_jobs, jobs, purging, workflows
@@ -163,9 +161,11 @@ class Claimer:
         try:
             if job.workflow_id not in snapshots:
                 snapshots[job.workflow_id] = Snapshot.of(self._engine, tx, workflows.decode_row(row))
-        except (ConfigurationError, ValueError, msgspec.MsgspecError) as error:
-            return self._bounce(tx, job, "cannot read the workflow", str(error))
-        claim = Claim(self._engine, job, snapshots[job.workflow_id], headers=row[-2])
+            claim = Claim(self._engine, job, snapshots[job.workflow_id], headers=row[-2])
+        except Exception as error:  # Raised from here, it would fail every claim that comes to this job.
+            if classify(error):
+                raise
+            return self._bounce(tx, job, "cannot read the workflow or its handler's options", str(error))
         if claim.ref is None or calls.is_stopped(claim.snapshot.workflow, job, tx.now):
             return claim
         if claim.handler is None:

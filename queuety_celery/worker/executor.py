@@ -1,5 +1,6 @@
 """From a hint to committed results. Steps, items and the engine's own jobs all go through `run`."""
 
+import logging
 import time
 from functools import partial
 
@@ -23,7 +24,9 @@ from .host import Host
 from .leases import LeaseKeeper
 from .sets import MAX_JOBS, Claim, HandlerTimings, JobSet
 
-_MAX_REPORT_ATTEMPTS = 3
+log = logging.getLogger("queuety_celery")
+
+_MAX_REPORT_ATTEMPTS = 3  # The app's receivers of a report may kill the process.
 
 
 class Executor:
@@ -92,10 +95,15 @@ class Executor:
                 count = earlier.event.count + 1 if earlier and isinstance(earlier.event, ItemsClaimed) else 1
                 event = ItemsClaimed(job, count, claim.ref.name in self.timings.seconds)
                 changes[job.workflow_id] = Change(claim, event)
-        if len(burst.unstarted) > 1 and len(changes) > 1:
+        if not changes:
+            return
+        if len(burst.unstarted) > 1:  # These are quick, so a workflow that is locked can do without.
             self._boundary.commit_shared(list(changes.values()))
-        if changes:
-            self._boundary.commit_apart([change for change in changes.values() if not change.done])
+            return
+        try:
+            self._boundary.commit_apart(list(changes.values()))
+        except Exception:  # Handing the item back would only have it claimed again at once.
+            log.exception("Workflow %d: its next items were not made due", *changes)
 
     def _run_one(self, claim: Claim, burst: Burst, keeper: LeaseKeeper) -> bool:
         """Returns whether the job ran, as opposed to being put off."""
@@ -149,17 +157,16 @@ class Executor:
         if claim.job.role is Role.STEP and snapshot.state_text:
             claim.arguments = [snapshot.state_text]
         elif claim.arguments is None:
-            others = [each for each in list(burst.unstarted) if each.snapshot is snapshot and each.ref]
-            read = partial(calls.arguments, snapshot, [each.job for each in (claim, *others)])
-            for each, arguments in zip(
-                (claim, *others), self._database.read(read, patience=FOR_EVER), strict=False
-            ):
+            alike = [
+                claim,
+                *(each for each in list(burst.unstarted) if each.snapshot is snapshot and each.ref),
+            ]
+            read = partial(calls.arguments, snapshot, [each.job for each in alike])
+            for each, arguments in zip(alike, self._database.read(read, patience=FOR_EVER), strict=False):
                 each.arguments = arguments
         return claim.arguments is not None
 
     def _report(self, claim: Claim) -> None:
         failure = self._database.read(partial(jobs.failure, job=claim.job), patience=FOR_EVER)
-        if (
-            failure and claim.job.attempts <= _MAX_REPORT_ATTEMPTS
-        ):  # The host's receivers may kill the process.
+        if failure and claim.job.attempts <= _MAX_REPORT_ATTEMPTS:
             self.host.report(claim, failure)

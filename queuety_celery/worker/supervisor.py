@@ -12,6 +12,7 @@ import os
 import signal
 import struct
 import tempfile
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -79,13 +80,15 @@ class Supervisor:
         self._renewed_at: dict[Status, float] = {}
 
     def check(self) -> None:
-        executing, dead = [], {}
+        executing = []
         for path in Path(self.folder).glob("*"):
             state = _state_of(pid := int(path.name))
             if not (status := _read(path)):
                 continue
             if state == "dead":
-                dead[path] = status
+                path.unlink()
+                # Apart, because it may wait for locks, and the other children must be watched meanwhile.
+                threading.Thread(target=self._clear_up_after, args=[status], daemon=True).start()
             elif time.monotonic() > status.deadline + GRACE_SECONDS:
                 log.warning(
                     "Workflow %d: killing process %d, which has outlived its timeout", status.workflow_id, pid
@@ -95,9 +98,6 @@ class Supervisor:
             elif state == "running" and status.workflow_id:
                 executing.append(status)
         self._renew(executing)
-        for path, status in dead.items():
-            if self._clear_up_after(status):
-                path.unlink()
 
     def _renew(self, executing: list[Status]) -> None:
         def renew(tx: Transaction) -> set[jobs.Key]:
@@ -116,17 +116,22 @@ class Supervisor:
         renewed = self._database.transact(renew, patience=0, renewal=True) if due else set()
         self._renewed_at |= {status: now for status in due if status[1:3] in renewed}
 
-    def _clear_up_after(self, status: Status) -> bool:
-        """False if some of the process's jobs were locked, as by its own session that is still ending."""
-        if time.monotonic() > status.deadline:
-            self._executor.time_out(*status[1:4])
-        if not self._reconciler.free_leases(dead_owner=status.lease_owner):
-            return False
-        if status.limit_name:
-            admission.leave(self._database, status.limit_name, status.token)
+    def _clear_up_after(self, status: Status) -> None:
+        died_at = time.monotonic()
         if status.workflow_id:
             self._on_lost(status)
-        return True
+        try:
+            if died_at > status.deadline:
+                self._executor.time_out(*status[1:4])
+            # Its own session may still hold a job's lock for a moment.
+            while not self._reconciler.free_leases(dead_owner=status.lease_owner):
+                if time.monotonic() > died_at + self._lease_seconds:
+                    return
+                time.sleep(0.1)
+            if status.limit_name:
+                admission.leave(self._database, status.limit_name, status.token)
+        except Exception as error:
+            log.warning("A dead process's jobs are left to their leases: %s", error)
 
 
 def _read(path: Path) -> Status | None:

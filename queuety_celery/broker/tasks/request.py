@@ -30,7 +30,7 @@ class TaskCall(TracedCall):
         self._step = StepContext(running)
         self._retry: Retry | None = None
         self.id = str(uuid.uuid5(uuid.NAMESPACE_OID, self._step.key))
-        (state, *given), bound = attempt.values(), Bound.parse(ref.bound)
+        (state, *given), bound = map(attempt.revive, attempt.claim.arguments or ()), Bound.parse(ref.bound)
         if ref.calling == "by_name":
             self.args, self.kwargs = values.arguments(task, ref, bound, state, given)
         else:

@@ -81,7 +81,7 @@ class ForEachKind(FanOutKind[ForEach]):
     def claimed(self, step: ForEach, transition: Transition, event: ItemsClaimed) -> None:
         tx, workflow = transition.tx, transition.workflow
         if not workflow.outcome and (tally := joins.load(tx, workflow.id)):
-            tally.claimed = min(tally.claimed + event.count, tally.started)
+            tally.claimed = min(max(tally.claimed, tally.ended) + event.count, tally.started)
             running = 0 if event.quick else max(tally.claimed - tally.ended, 0)
             self.top_up(step, transition, tally, min(_WINDOW + _PREFETCH * running, _MAX_WINDOW))
             joins.save(tx, workflow.id, tally)

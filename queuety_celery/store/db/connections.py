@@ -8,6 +8,7 @@ import tempfile
 import threading
 import weakref
 from dataclasses import dataclass, field
+from importlib import import_module
 from typing import Any
 
 from pymysql.constants import CLIENT
@@ -101,6 +102,11 @@ def _pipelining(url: URL, settings: Settings) -> Engine:
         max_overflow=0,
         pool_reset_on_return=None,
     )
+
+    if not hasattr(import_module(f"{engine.dialect.loaded_dbapi.__name__}.cursors").Cursor, "mogrify"):
+        raise ConfigurationError(
+            "This mysqlclient is too old. Install 2.2 or later, or use a mysql:// URL for PyMySQL."
+        )
 
     @event.listens_for(engine, "connect")
     def set_up(connection: Any, _: object) -> None:

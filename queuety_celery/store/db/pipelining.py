@@ -18,6 +18,7 @@ class PipelinedTransaction(Transaction):
         texts: list[str] = []
         first = size = 0
         most = min(_PACKET_BYTES, self._max_packet // 2)
+        self.committing = commit
         for statement in statements:
             text = self._cursor.mogrify(statement.text, statement.parameters)
             if texts and size + len(text) > most:
@@ -25,7 +26,6 @@ class PipelinedTransaction(Transaction):
                 texts, first, size = [], first + len(texts), 0
             texts.append(text)
             size += len(text)
-        self.committing = commit
         if texts:
             self._round_trip(texts, statements[first:])
 
