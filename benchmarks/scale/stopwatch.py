@@ -8,7 +8,6 @@ import threading
 import time
 from contextlib import contextmanager
 
-from tests.support.proxy import COMMITS
 from tests.support.servers import HOST
 
 _LOCKS = re.compile(rb"FOR UPDATE|DELETE |INSERT ")
@@ -42,7 +41,7 @@ def _relay(client, server, durations):
         if source is server:
             answered = now
         else:
-            if requests.endswith((*COMMITS, b"ROLLBACK")):
+            if requests.endswith((b"COMMIT", b"ROLLBACK")):
                 if _LOCKS.search(requests):
                     durations.append(answered - began)
                 requests = b""

@@ -52,7 +52,8 @@ def test_doctor_names_what_is_down_and_no_password(cluster):
     found = problems(cluster.environment(celery=broker))
     assert found.keys() == {"reconciler", "broker"}
 
-    cluster.sql("UPDATE queuety_version SET version_num = '0000'")
+    cluster.queuety.workflow("w").then(flows.ship).dispatch()  # Unused tables would simply be migrated.
+    cluster.sql("UPDATE queuety_version SET version_num = '0001'")
     assert "queuety migrate" in problems(cluster.environment())["schema"]["message"]
 
     stranger = f"mysql://stranger:s3cret@127.0.0.1:{cluster.mysql.port}/{cluster.database}"

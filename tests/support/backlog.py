@@ -4,6 +4,8 @@ import base64
 import json
 from collections import Counter
 
+OWN_HINTS = 8  # So many of a commit's due jobs get a hint each. The rest share one backlog hint.
+
 
 def hints_by_workflow(cluster, queue="celery"):
     """How many hints each workflow has, queued or reserved by a worker. A backlog hint counts under None."""
@@ -15,3 +17,9 @@ def hints_by_workflow(cluster, queue="celery"):
         for message in messages
         if message["headers"]["task"] == "queuety.run"
     )
+
+
+def reserved_messages(cluster):
+    """How many messages workers have prefetched and not started."""
+    with cluster.redis.client() as client:
+        return client.hlen("unacked")

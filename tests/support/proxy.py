@@ -7,8 +7,6 @@ import time
 
 from tests.support.servers import HOST
 
-COMMITS = b"COMMIT", b"COMMIT;END"  # How a request that commits can end. The second is a block of MariaDB's.
-
 
 class DatabaseProxy:
     """Forwards everything unchanged until told otherwise.
@@ -33,10 +31,11 @@ class DatabaseProxy:
         return f"mysql://root@{HOST}:{self.port}/{database}?ssl_disabled=true"
 
     def lose_next_commit(self):
-        self._faults.append(("commit", b""))
+        self._faults.append(("commit", lambda request: True))
 
-    def lose_next_commit_reply(self, containing=b""):
-        self._faults.append(("reply", containing))
+    def lose_next_commit_reply(self, containing=b"", *, when=lambda request: True):
+        """`containing` and `when` choose the COMMIT, by the statements that are sent along with it."""
+        self._faults.append(("reply", lambda request: containing in request and when(request)))
 
     def __enter__(self):
         _in_thread(self._accept)
@@ -68,7 +67,7 @@ class DatabaseProxy:
 
     def _pass_requests(self, client, server):
         while request := client.recv(65536):
-            fault = self._meet_commit(request) if request.upper().endswith(COMMITS) else None
+            fault = self._meet_commit(request) if request.upper().endswith(b"COMMIT") else None
             if fault:
                 _hang_up(client)
             if fault == "reply":
@@ -86,7 +85,7 @@ class DatabaseProxy:
         time.sleep(self.commit_delay)
         with self._lock:
             self.commits += 1
-            if not self._faults or self._faults[0][1] not in request:
+            if not self._faults or not self._faults[0][1](request):
                 return None
             self.faults_fired += 1
             return self._faults.pop(0)[0]

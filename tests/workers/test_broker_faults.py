@@ -31,17 +31,19 @@ def assert_every_step_runs_once(cluster, workflow_ids):
 @pytest.mark.parametrize("beat", [True, False], ids=["with beat", "without beat"])
 def test_emptying_redis_loses_no_workflow(cluster, beat):
     workflow_ids = dispatch(cluster, 200)
-    # In a rush, hints wait a moment to share a message.
-    wait_until(lambda: hints_by_workflow(cluster) == dict.fromkeys(workflow_ids, 1), "every hint to be sent")
+    hinted = [each for (each,) in cluster.sql("SELECT workflow_id FROM queuety_jobs WHERE phase = 'hinted'")]
+    hints = hints_by_workflow(cluster)
+    assert bool(hints.pop(None, 0)) == (len(hinted) < len(workflow_ids))  # The others rely on a backlog hint.
+    assert hints == dict.fromkeys(hinted, 1)
     cluster.redis.flushall()
 
     if beat:
         cluster.start_beat()
-    worker = cluster.start_worker()
+    cluster.start_worker()
 
     assert_every_step_runs_once(cluster, workflow_ids)
     if beat:
-        wait_until(lambda: "Task queuety.reconcile[" in worker.log, "beat's tick to reach the worker")
+        wait_until(lambda: cluster.queuety.health().reconciled_by_beat, "beat's tick to reach the worker")
 
 
 @pytest.mark.parametrize("burst_seconds", [0, 0.1])
@@ -52,7 +54,10 @@ def test_hints_delivered_three_times_run_every_step_once(make_cluster, burst_sec
 
     workflow_ids = dispatch(cluster, 20)
     cluster.results(workflow_ids)
-    wait_until(lambda: worker.log.count("] succeeded") >= 3 * len(relay.hints), "every copy to be handled")
+    last = cluster.app.send_task("celery.accumulate", [0])  # It queues behind every copy.
+    wait_until(lambda: f"[{last.id}] succeeded" in worker.log, "every copy to be started")
+    worker.stop()  # This waits for those that are still running.
+    assert relay.hints
 
     assert_every_step_runs_once(cluster, workflow_ids)
 

@@ -1,6 +1,7 @@
 """Workers that die, freeze or take their time."""
 
 import os
+import re
 import signal
 import time
 
@@ -83,7 +84,7 @@ def test_a_step_that_kills_its_process_runs_out_of_attempts(module_cluster):
         module_cluster.queuety.result(workflow_id, timeout=30)
     assert [entry.attempt for entry in ledger.entries()] == [1, 2]
     [worker] = module_cluster.processes
-    wait_until(lambda: f"AttemptFailed: Workflow {workflow_id}: WorkerLost" in worker.log, "a failed task")
+    wait_until(lambda: re.search(r"Task w\.crash\[\S+\] raised .*WorkerLost", worker.log), "a failed task")
 
 
 def test_a_worker_frozen_past_its_lease_commits_nothing_when_thawed(cluster):
@@ -96,8 +97,8 @@ def test_a_worker_frozen_past_its_lease_commits_nothing_when_thawed(cluster):
     # The job is still open, under the second worker's lease: only the token stands in the way.
     ledger.open_gate("attempt 1")
     frozen.thaw()
-    stale = ledger.wait_for("two returns")
-    wait_until(lambda: f"[{stale.task_id}] succeeded" in frozen.log, "the thawed worker to end its task")
+    ledger.wait_for("two returns")
+    wait_until(lambda: "the lease was lost" in frozen.log, "the thawed worker to try its commit")
     status = cluster.queuety.workflow_status(workflow_id)
     assert (status.current_step_name, status.state) == ("two", {"start": 0, "one": 1})
 

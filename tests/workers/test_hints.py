@@ -1,10 +1,10 @@
-"""When a step is a Celery task of its own, and what that task carries."""
+"""When a step has a message and a commit of its own, and what that message carries."""
 
 import json
 import re
 
 from queuety_celery import step
-from tests.support import ledger
+from tests.support import history, ledger
 
 # With the reconciler this slow, only hints can move a workflow on.
 HINTS_ONLY = {"reconcile_seconds": 300, "lease_seconds": 300}
@@ -24,11 +24,7 @@ def report(cluster):
     return builder
 
 
-def tasks_that_ran_steps():
-    return {entry.task_id for entry in ledger.entries()}
-
-
-def test_with_idle_workers_each_step_is_a_task_sent_after_its_commit(make_cluster):
+def test_with_idle_workers_each_step_has_a_message_sent_after_its_commit(make_cluster):
     # A job picked up within burst_seconds shows no backlog. Five seconds allow for the slow commits.
     cluster = make_cluster(burst_seconds=5, **HINTS_ONLY)
     committed_steps = []
@@ -50,34 +46,49 @@ def test_with_idle_workers_each_step_is_a_task_sent_after_its_commit(make_cluste
 
     assert committed_steps == STEPS * 2
     assert [hint["shadow"] for hint in relay.hints] == [f"report.{name}" for name in STEPS * 2]
-    assert [hint["id"] for hint in relay.hints] == [entry.task_id for entry in ledger.entries()]
+    assert ledger.labels() == STEPS * 2
 
 
-def test_without_bursts_each_step_is_a_task_under_load_too(make_cluster):
+def test_without_bursts_each_step_has_a_message_and_a_commit_under_load_too(make_cluster):
     cluster = make_cluster(burst_seconds=0, **HINTS_ONLY)
+    relay = cluster.start_relay()
     workflow_ids = [report(cluster).dispatch({"n": 0}) for _ in range(50)]
     cluster.start_worker()
 
     assert cluster.results(workflow_ids) == [{"n": 3}] * 50
-    assert ledger.count() == len(tasks_that_ran_steps()) == 150
+    assert ledger.count() == len(relay.hints) == 150
+    assert history.commits(cluster) == [1] * 150
 
 
-def test_under_a_backlog_one_task_runs_several_steps(make_cluster):
+def test_under_a_backlog_steps_share_messages_and_commits(make_cluster):
     cluster = make_cluster(**HINTS_ONLY)
+    relay = cluster.start_relay()
     workflow_ids = [report(cluster).dispatch({"n": 0}) for _ in range(50)]
     cluster.start_worker()
 
     assert cluster.results(workflow_ids) == [{"n": 3}] * 50
     assert [ledger.labels(workflow_id) for workflow_id in workflow_ids] == [STEPS] * 50
-    assert len(tasks_that_ran_steps()) < 100
+    assert len(relay.hints) < 100
+    assert len(history.commits(cluster)) < 100
+    assert len({entry.task_id for entry in ledger.entries()}) == 150
 
 
 def test_a_hint_shows_the_workflows_id_and_carries_no_state(cluster):
     cluster.queuety.list_workflows()
     cluster.sql("ALTER TABLE queuety_workflows AUTO_INCREMENT = 424242")
-    workflow_id = report(cluster).dispatch({"card": "4000-0000-0000-0002"})
+    builder = cluster.queuety.workflow("report").then(add_one, name="fetch")
+    builder = builder.then(add_one, name="send", queue="unserved")
+    workflow_id = builder.dispatch({"n": 0, "card": "4000-0000-0000-0002"})
 
-    with cluster.app.connection_for_read() as connection, connection.SimpleQueue("celery") as queue:
-        hint = queue.get(timeout=5)
-    assert re.search(rf"\b{workflow_id}\b", hint.headers["argsrepr"] + hint.headers["kwargsrepr"])
-    assert "4000-0000" not in json.dumps([hint.headers, hint.payload])
+    def check_hint(queue_name, step_name):
+        with cluster.app.connection_for_read() as connection, connection.SimpleQueue(queue_name) as queue:
+            hint = queue.get(timeout=30)
+            hint.requeue()
+        assert hint.headers["shadow"] == f"report.{step_name}"
+        assert re.search(rf"\b{workflow_id}\b", hint.headers["argsrepr"])
+        assert hint.payload[1].keys() == {"queue", "job"}
+        assert "4000-0000" not in json.dumps([hint.headers, hint.payload])
+
+    check_hint("celery", "fetch")  # The dispatcher's.
+    cluster.start_worker(pool="solo", wait=False)
+    check_hint("unserved", "send")  # A worker's.

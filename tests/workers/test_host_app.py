@@ -104,7 +104,7 @@ def test_workflows_run_beside_the_apps_own_tasks(cluster):
         with pytest.raises(SoftTimeLimitExceeded):
             dawdled.get(30)
         ledger.wait_for("nightly")
-        wait_until(lambda: "Task queuety.reconcile[" in worker.log, "beat's tick to reach the worker")
+        wait_until(lambda: queuety.health().reconciled_by_beat, "beat's tick to reach the worker")
         assert {key.decode() for key in backend.scan_iter()} == {
             f"celery-task-meta-{result.id}" for result in (described, dawdled)
         }

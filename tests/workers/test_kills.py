@@ -9,6 +9,9 @@ from tests.support import history, ledger
 from tests.support.waiting import wait_until
 
 WORDS = ["one", "two", "three", "four", "five", "six"]
+WAITING_FOR_LINKS = """
+    SELECT id FROM information_schema.processlist WHERE db = DATABASE() AND info LIKE 'INSERT%queuety_links%'
+"""
 
 
 def stall():
@@ -94,7 +97,10 @@ def test_a_kill_in_a_fan_out_repeats_only_the_running_items(cluster):
     items, stall_on = list(range(20)), [5, 9]
     squares = cluster.queuety.workflow("squares").for_each("items", square, "squares").then(note)
     workflow_id = squares.dispatch({"items": items, "stall_on": stall_on})
-    ledger.wait_for("stalled", times=2)  # Both slots are held, so every other item is done or not begun.
+    ledger.wait_for("stalled", times=2)
+    # Both slots are held. Once their sets are broken up, every other item is committed or not begun.
+    leased = "SELECT slot, shared FROM queuety_jobs WHERE phase = 'leased' ORDER BY slot"
+    wait_until(lambda: cluster.sql(leased) == [(slot, False) for slot in stall_on], "two jobs, each alone")
 
     replace_worker(cluster)
 
@@ -120,7 +126,11 @@ def test_a_kill_in_a_hand_off_doubles_no_child(cluster):
         cursor.execute("SELECT 1 FROM queuety_links FOR UPDATE")
         ledger.open_gate("plan")
         wait_until(lambda: len(uncommitted_children(cluster, workflow_id)) == 5, "the children's rows")
+        [(session,)] = wait_until(lambda: cluster.sql(WAITING_FOR_LINKS), "the hand-off to wait")
         cluster.processes[-1].kill()
+        # Its COMMIT has been sent already, and could land before the server notices the death.
+        cluster.sql("KILL %s", [session])
+        wait_until(lambda: not uncommitted_children(cluster, workflow_id), "the rollback")
     assert queuety.list_workflows(parent=workflow_id) == []
     cluster.start_worker()
 

@@ -14,6 +14,7 @@ from sqlalchemy import text
 
 from queuety_celery import StreamingStep, WorkflowFailed, current_step, step
 from tests.support import ledger
+from tests.support.backlog import reserved_messages
 from tests.support.rabbitmq import RabbitMQServer
 from tests.support.servers import HOST
 from tests.support.waiting import wait_until
@@ -202,26 +203,35 @@ def test_smoke(make_cluster, broker, pool, echo_port):
         assert queuety.result(beside_it, timeout=30) == {"own_loop": "ran"}
 
 
+def has_prefetched(cluster):
+    if cluster.config["broker_url"].startswith("redis"):
+        return reserved_messages(cluster)
+    return any((cluster.app.control.inspect(limit=1).reserved() or {}).values())
+
+
 @every_pool
 def test_a_warm_shutdown_finishes_the_step_in_hand_and_starts_no_other(make_cluster, broker, pool):
     cluster = make_cluster(celery=broker, burst_seconds=60, lease_seconds=30)
     chain = cluster.queuety.workflow("sum").then(count).then(count).then(count)
-    # Enough to share a message, which begins a burst. The others' hints are then sent on, and prefetched.
-    workflow_ids = chain.dispatch_many([{"n": 0, "hold_at": 1}] * 24)
+    # Enough for a backlog. By the second half, the worker knows that the handler is quick, and claims sets.
+    workflow_ids = chain.dispatch_many([{"n": 0}] * 30 + [{"n": 0, "hold_at": 1}] * 30)
     worker = cluster.start_worker(pool=pool, concurrency=1, wait=False)
     in_hand = ledger.wait_for("holding").workflow_id
+    leased = "SELECT 1 FROM queuety_jobs WHERE phase = 'leased'"
+    assert len(cluster.sql(leased)) > 1
+    started = ledger.labels()[:-1]
     if pool != "solo":  # It reads no message while it works.
-        wait_until(lambda: worker.log.count("] received") > 1, "a prefetched hint")
+        wait_until(lambda: has_prefetched(cluster), "a prefetched hint")
 
     worker.terminate()
     ledger.wait_for("shutting down")
     ledger.open_gate()
     wait_until(lambda: not worker.running, "the worker to exit")
 
-    assert ledger.labels() == ["count", "count_2", "holding", "shutting down"]
-    assert ledger.wait_for("count").task_id == ledger.wait_for("count_2").task_id
+    assert ledger.labels() == [*started, "holding", "shutting down"]
+    assert not cluster.sql(leased)
     assert cluster.queuety.workflow_status(in_hand).state["n"] == 2
-    assert cluster.queuety.run_until_idle() == 3 * len(workflow_ids) - 2
+    assert cluster.queuety.run_until_idle() == 3 * len(workflow_ids) - len(started)
     assert {entry.attempt for entry in ledger.entries() if entry.label.startswith("count")} == {1}
 
 

@@ -1,14 +1,12 @@
 """Servers and machines that are not set up like a developer's."""
 
-import os
-import signal
 import time
 from datetime import UTC, datetime, timedelta
 from urllib.parse import quote
 
 import pytest
 
-from queuety_celery import ConfigurationError, WorkflowFailed, current_step, step
+from queuety_celery import ConfigurationError, WorkflowFailed, step
 from tests.support import ledger
 from tests.support.servers import MySQLServer
 from tests.support.waiting import wait_until
@@ -35,11 +33,9 @@ def refuse(state):
 
 
 @step(backoff=0)
-def hold_then_die_once(state):
+def hold(state):
     ledger.record()
     ledger.gate()
-    if current_step().attempt == 1:
-        os.kill(os.getpid(), signal.SIGKILL)
 
 
 @pytest.mark.needs_mysql
@@ -105,14 +101,13 @@ def test_workers_whose_clocks_are_ten_minutes_off_in_opposite_ways(cluster, erro
     (cluster.directory / "sitecustomize.py").write_text(WRONG_CLOCK)
     builder = cluster.queuety.workflow("w").then(note, name="before").delay(DELAY).then(note, name="after")
     dispatched = datetime.now(UTC)
-    workflow_id = builder.then(hold_then_die_once, queue="holder").dispatch()
+    workflow_id = builder.then(hold, queue="holder").dispatch()
     cluster.redis.flushall()  # Only the reconciler can start it now.
-    cluster.start_worker(
-        queues=["holder"], env={"CLOCK_ERROR": str(-error)}, reconcile_seconds=300, wait=False
-    )
+    as_holder = {"queues": ["holder"], "env": {"CLOCK_ERROR": str(-error)}, "reconcile_seconds": 300}
+    holder = cluster.start_worker(**as_holder, wait=False)
     reconciler = cluster.start_worker(env={"CLOCK_ERROR": str(error)})
 
-    held = ledger.wait_for("hold_then_die_once")
+    held = ledger.wait_for("hold")
     [before], [after] = ledger.entries("before"), ledger.entries("after")
     assert after.time - time.time() == pytest.approx(error, abs=60)
     assert held.time - time.time() == pytest.approx(-error, abs=60)
@@ -121,12 +116,14 @@ def test_workers_whose_clocks_are_ten_minutes_off_in_opposite_ways(cluster, erro
 
     # A live lease outlasts the passes that would have found it expired.
     expiry = (time.time() + cluster.settings["lease_seconds"] + 0.5) * 1e6
-    wait_until(lambda: cluster.sql("SELECT passed_at FROM queuety_reconciler")[0][0] > expiry, "a later pass")
+    wait_until(lambda: cluster.sql("SELECT ran_at FROM queuety_reconciler")[0][0] > expiry, "a later pass")
     assert "lost its lease" not in reconciler.log
 
+    holder.kill()  # The whole worker, or it would free its dead child's lease itself.
     ledger.open_gate()
+    cluster.start_worker(**as_holder, wait=False)
     cluster.queuety.result(workflow_id, timeout=30)
-    assert [entry.attempt for entry in ledger.entries("hold_then_die_once")] == [1, 2]
+    assert [entry.attempt for entry in ledger.entries("hold")] == [1, 2]
     assert "lost its lease" in reconciler.log
     [listed] = cluster.queuety.list_workflows()
     assert dispatched <= listed.created_at < listed.finished_at <= datetime.now(UTC)

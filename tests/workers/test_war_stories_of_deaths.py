@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from queuety_celery import current_step, step
 from tests.support import ledger
-from tests.support.backlog import hints_by_workflow
+from tests.support.backlog import OWN_HINTS, hints_by_workflow, reserved_messages
 from tests.support.processes import Process
 from tests.support.waiting import wait_until
 
@@ -95,7 +95,10 @@ def test_a_worker_killed_halfway_through_starting_5000_children_starts_none_and_
     cluster.start_worker(pool="solo")
     [result] = cluster.results([parent_id])
     assert count_children(cluster) == len(set(result["ids"])) == CHILDREN
-    wait_until(lambda: hints_by_workflow(cluster, "children").keys() >= {*result["ids"]}, "every hint")
+    waiting = cluster.sql("SELECT workflow_id FROM queuety_jobs WHERE phase IN ('hinted', 'timed')")
+    assert sorted(each for (each,) in waiting) == result["ids"]
+    hinted = {*result["ids"][:OWN_HINTS], None}
+    wait_until(lambda: hints_by_workflow(cluster, "children").keys() >= hinted, "every hint")
 
 
 def test_a_script_killed_halfway_through_dispatching_5000_starts_none(cluster):
@@ -151,7 +154,7 @@ def test_a_draining_worker_and_a_replacement_of_the_same_name_strand_nothing(clu
     running = queuety.workflow("w").then(held).then(quick).dispatch()
     old_pid = ledger.wait_for("held").pid
     queued = [queuety.workflow("w").then(quick).dispatch() for _ in range(10)]
-    wait_until(lambda: draining.log.count(" received") > 2, "it to reserve some hints")
+    wait_until(lambda: reserved_messages(cluster) >= 2, "it to reserve some hints")
     draining.terminate()
     wait_until(lambda: "Warm shutdown" in draining.log, "it to begin draining")
     cluster.start_worker("--hostname=same@test", concurrency=1)

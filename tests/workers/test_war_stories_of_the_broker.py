@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from queuety_celery import step
 from tests.support import ledger
-from tests.support.backlog import hints_by_workflow
+from tests.support.backlog import OWN_HINTS, hints_by_workflow
 from tests.support.waiting import wait_until
 
 VISIBILITY_SECONDS = 0.2
@@ -57,17 +57,22 @@ def test_20000_jobs_behind_a_slow_worker_do_not_flood_the_broker_and_outlive_its
     (slow := tmp_path / "slow").touch()
     builder = cluster.queuety.workflow("w").then(slow_while_the_file_exists)
     workflow_ids = builder.dispatch_many([{"file": str(slow)}] * JOBS)
-    assert hints_by_workflow(cluster) == dict.fromkeys(workflow_ids, 1)
+    assert hints_by_workflow(cluster) == dict.fromkeys([*workflow_ids[:OWN_HINTS], None], 1)
     cluster.start_worker("--loglevel=WARNING", pool="solo", wait=False)
 
     def last_pass():
         return tuple(cluster.sql("SELECT * FROM queuety_reconciler"))
 
+    def jobs_left():
+        return cluster.sql("SELECT COUNT(*) FROM queuety_jobs")[0][0]
+
     for _ in range(10):
         seen = last_pass()
         wait_until(lambda seen=seen: last_pass() != seen, "a pass")
-        hints = hints_by_workflow(cluster)
-        assert len(hints) > JOBS * 0.9
+        hints, left = hints_by_workflow(cluster), jobs_left()
+        assert left > JOBS * 0.9
+        assert hints.pop(None, 0) <= JOBS - left + 2  # A slow job may leave one backlog hint behind it.
+        assert 0 < len(hints) < JOBS * 0.1
         assert max(hints.values()) <= 2
 
     cluster.redis.flushall()
@@ -75,7 +80,7 @@ def test_20000_jobs_behind_a_slow_worker_do_not_flood_the_broker_and_outlive_its
     passes_by_jobs_left = defaultdict(set)
 
     def a_tenth_is_done():  # Several rounds of re-sending. The rest would only take longer.
-        [(left,)] = cluster.sql("SELECT COUNT(*) FROM queuety_jobs")
+        left = jobs_left()
         passes_by_jobs_left[left].add(last_pass())
         assert len(passes_by_jobs_left[left]) - 1 <= 3, f"The worker is idle, with {left} jobs left"
         return left <= JOBS * 0.9
