@@ -1,12 +1,15 @@
 """The verdict on a run, and its figures."""
 
 from tests.chaos.checks import find_problems
+from tests.support import history
 
 
 def problems_of(cluster, run):
     problems = [f"exited by itself: see {process.log_path}" for process in run.deployment.exited()]
     if waiting := len(run.cases) - len(run.dispatched):
         problems.append(f"stuck: the run stalled with {waiting} workflows still to dispatch")
+    if not history.shared_commits(cluster):
+        problems.append("nothing shared: no commit held several workflows, so the run did not test that")
     return [*problems, *find_problems(cluster, run.dispatched)]
 
 
@@ -16,6 +19,11 @@ def figures(cluster, run):
     [(rows,)] = cluster.sql("SELECT COUNT(*) FROM ledger")
     logs = "".join(process.log for process in cluster.processes)
     yield f"{len(run.dispatched):,} workflows ({workflows:,} with their children), {rows:,} ledger rows"
+    commits, shared = history.commits(cluster), history.shared_commits(cluster)
+    yield (
+        f"{len(commits):,} commits of steps or items, of which {len(shared):,} held several workflows "
+        f"(up to {max(shared, default=0)})"
+    )
     yield (
         f"{len(recoveries)} faults, {logs.count('lost its lease'):,} leases taken back, "
         f"{logs.count('re-sending a lost hint'):,} hints re-sent"

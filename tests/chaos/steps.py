@@ -14,7 +14,7 @@ from queuety_celery import PermanentError, StreamingStep, current_step, step
 CREATE_LEDGER = "CREATE TABLE ledger (id SERIAL, number INT NOT NULL, entry VARCHAR(40) NOT NULL)"
 WORDS = ["one ", "two ", "three ", "four"]
 
-# A worker's death spends an attempt, and here one job may meet several.
+# A worker's death may spend an attempt, and here one job may meet several.
 patient_step = step(max_attempts=25, backoff=0.2)
 
 
@@ -30,7 +30,7 @@ def write(state, entry):
 
 @patient_step
 def note(state):
-    """Leaves the connection alone, which lets it take the quickest way through a burst."""
+    """Leaves the connection alone, so it can share its commit with other workflows."""
     return {"trail": [*state["trail"], current_step().name]}
 
 

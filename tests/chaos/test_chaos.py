@@ -34,11 +34,12 @@ def test_the_checks_see_each_kind_of_damage(played):
         "UPDATE ledger SET id = id + 1000000 WHERE entry = 'undo charge' LIMIT 1",
         "DELETE FROM queuety_workflows WHERE name = 'delay' LIMIT 1",
         "UPDATE queuety_workflows SET finished_at = NULL WHERE name = 'signal' LIMIT 1",
-        "UPDATE queuety_workflows SET state = '{}' WHERE name = 'quiet_chain' LIMIT 1",
+        "UPDATE queuety_workflows SET state_patch = '{}' WHERE name = 'quiet_chain' LIMIT 1",
         "UPDATE queuety_workflows SET record = REPLACE(record, 'Declined', 'Lost') WHERE status = 'failed'",
+        "UPDATE queuety_history SET transaction_id = id",
     ]:
         cluster.sql(statement)
     assert {problem.partition(":")[0] for problem in problems_of(cluster, run)} == {
         *("extra rows", "missing rows", "out of order"),
-        *("lost", "wrong count", "stuck", "wrong state", "wrong outcome"),
+        *("lost", "wrong count", "stuck", "wrong state", "wrong outcome", "nothing shared"),
     }

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import pymysql
 
 UNFINISHED = "finished_at IS NULL OR cleanup = 'running'"
+# A due job that is still `timed` has no hint of its own, and waits for a worker all the same.
+DUE_OR_RUNNING = "phase IN ('hinted', 'leased') OR phase = 'timed' AND due_at <= UNIX_TIMESTAMP(NOW(6)) * 1e6"
 
 
 @dataclass
@@ -27,7 +29,7 @@ class Watch:
         self._jobs = set()
 
     def follow(self, fault, struck_at):
-        self.recoveries.append(Recovery(fault, struck_at, self._read_jobs("phase IN ('hinted', 'leased')")))
+        self.recoveries.append(Recovery(fault, struck_at, self._read_jobs(DUE_OR_RUNNING)))
 
     def look(self):
         open_recoveries = [recovery for recovery in self.recoveries if recovery.seconds is None]
@@ -49,4 +51,5 @@ class Watch:
         return not self.unfinished and not self._jobs
 
     def _read_jobs(self, condition):
-        return set(self._cluster.sql(f"SELECT workflow_id, slot, visit FROM queuety_jobs WHERE {condition}"))
+        query = f"SELECT workflow_id, slot, step_seq FROM queuety_jobs WHERE {condition}"
+        return set(self._cluster.sql(query))
