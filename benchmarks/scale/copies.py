@@ -22,6 +22,9 @@ _CHANGES = {
     "queuety_jobs": _OWNER,
     "queuety_joins": _OWNER,
     "queuety_parts": _OWNER,
+    "queuety_state_layers": _OWNER,
+    "queuety_key_lists": _OWNER,
+    "queuety_constants": _OWNER,
     "queuety_links": _OWNER | {"target_id": "target_id + {offset}"},
     "queuety_keys": _OWNER | {"name": "CONCAT('{offset}-', name)"},
 }

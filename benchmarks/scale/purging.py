@@ -27,7 +27,8 @@ def purge_under_traffic(site, older_than, expected):
     chain, trips = site.chain(3), []
     spawn = multiprocessing.get_context("spawn")
     with timing_relay(site.mysql) as (port, transactions), ProcessPoolExecutor(1, spawn) as process:
-        purge = process.submit(_purge, f"mysql://root@{HOST}:{port}/{DATABASE}", older_than, expected)
+        url = f"mysql://root@{HOST}:{port}/{DATABASE}?ssl_disabled=true"  # The relay reads the statements.
+        purge = process.submit(_purge, url, older_than, expected)
         while wait([purge], TRAFFIC_PAUSE).not_done:
             trips.append(site.time(chain))
     purged = purge.result()

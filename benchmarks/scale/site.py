@@ -96,8 +96,8 @@ class Site:
             beat.kill()
 
     @contextmanager
-    def extra_worker(self, queue):
-        arguments = ["worker", "-c", WORKERS, "-Q", queue, "-n", queue]
+    def extra_worker(self, queue, slots=WORKERS):
+        arguments = ["worker", "-c", slots, "-Q", queue, "-n", queue]
         worker = _celery(arguments, self.redis.directory / "extra.log", self._addresses)
         try:
             yield

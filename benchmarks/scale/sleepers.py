@@ -68,7 +68,7 @@ def _what_they_hold(site):
 
     def a_whole_pass_is_over():
         leased.append(site.value("SELECT COUNT(*) FROM queuety_jobs WHERE phase = 'leased'"))
-        passes.add(site.value("SELECT MAX(passed_at) FROM queuety_reconciler"))
+        passes.add(site.value("SELECT MAX(ran_at) FROM queuety_reconciler"))
         return len(passes) > 2
 
     with site.redis.client() as broker:

@@ -44,10 +44,18 @@ def report(state):
 
 @step
 def die_once(state):
-    """Reports each attempt. The first is killed as it starts, with the whole of its lease still to run."""
+    """Reports each attempt. The first kills its own process, which the worker notices."""
     report(state)
     if current_step().attempt == 1:
         os.kill(os.getpid(), signal.SIGKILL)
+
+
+@step
+def hang_once(state):
+    """Reports each attempt. The first lasts until its worker is killed."""
+    report(state)
+    if current_step().attempt == 1:
+        signal.pause()
 
 
 @step
