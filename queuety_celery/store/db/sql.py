@@ -3,7 +3,7 @@
 import re
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime, timedelta
 from itertools import chain
 from typing import Any
@@ -22,7 +22,9 @@ _MYSQL = {
     "insert_new": "INSERT IGNORE",
     # Left to choose, the server may scan a small table, and wait at rows that others have locked.
     "by_key": "FORCE INDEX (PRIMARY)",
-    "delete_jobs": "DELETE `{prefix}jobs` FROM `{prefix}jobs` FORCE INDEX (PRIMARY)",
+    # A DELETE scans in spite of FORCE INDEX, unless a join leads it from key to key.
+    "delete_jobs_in": "DELETE `{prefix}jobs` FROM",
+    "joined_by_key": "k STRAIGHT_JOIN `{prefix}jobs` FORCE INDEX (PRIMARY) ON workflow_id = w AND slot = s",
     "by_lane": "FORCE INDEX (`{prefix}jobs_by_lane`)",
     # Left to choose, MariaDB ignores a bound on the id, and walks to it from one end of the status.
     "by_status": "FORCE INDEX (`{prefix}workflows_by_status`)",
@@ -33,7 +35,8 @@ _MYSQL = {
 _SQLITE = dict.fromkeys(_MYSQL, "") | {
     "now": ":clock",
     "insert_new": "INSERT OR IGNORE",
-    "delete_jobs": "DELETE FROM `{prefix}jobs`",
+    "delete_jobs_in": "DELETE FROM `{prefix}jobs` WHERE (workflow_id, slot) IN (SELECT w, s FROM",
+    "joined_by_key": ")",
     "or_update": "ON CONFLICT DO UPDATE SET",
 }
 
@@ -41,7 +44,8 @@ _SQLITE = dict.fromkeys(_MYSQL, "") | {
 class Sql:
     """A statement with `{table}` and `{clause}` names, `:parameters`, and `[lists]` of integers.
 
-    `[job_keys]` is a condition that matches a list of jobs, each given as (workflow_id, slot).
+    `[job_keys]` is a condition that matches a list of jobs, each given as (workflow_id, slot), and
+    `[job_rows]` is such a list as a table.
     """
 
     def __init__(self, text: str) -> None:
@@ -78,8 +82,7 @@ class Dialect:
         text = self._rendered.get(sql) or self._render(sql)
         for name in sql.lists:
             values = parameters.pop(name)
-            listed = _matching(values) if name == "job_keys" else ",".join(map("{:d}".format, values))
-            text = text.replace(f"[{name}]", f"({listed or 'NULL'})")
+            text = text.replace(f"[{name}]", f"({_LISTS.get(name, _integers)(values) or 'NULL'})")
         parameters["clock"] = self.offset + (time.time_ns() // 1000 if self.sqlite else 0)
         return text, parameters
 
@@ -95,8 +98,16 @@ class Dialect:
         return text
 
 
+def _integers(values: Iterable[int]) -> str:
+    return ",".join(map("{:d}".format, values))
+
+
+def _table(job_keys: Iterable[tuple[int, int]]) -> str:
+    return " UNION ALL ".join(f"SELECT {workflow_id:d} w, {slot:d} s" for workflow_id, slot in job_keys)
+
+
 def _matching(job_keys: Iterable[tuple[int, int]]) -> str:
-    """MariaDB does not use the primary key for a list of pairs in an UPDATE or a DELETE."""
+    """MariaDB does not use the primary key for a list of pairs in an UPDATE."""
     groups: defaultdict[str, list[str]] = defaultdict(list)
     for workflow_id, slot in job_keys:
         if slot == -1:  # The usual slot, which many workflows have in common.
@@ -104,6 +115,9 @@ def _matching(job_keys: Iterable[tuple[int, int]]) -> str:
         else:
             groups[f"workflow_id = {workflow_id:d} AND slot"].append(f"{slot:d}")
     return " OR ".join(map("{} IN ({})".format, groups, map(",".join, groups.values())))
+
+
+_LISTS: dict[str, Callable[[Any], str]] = {"job_keys": _matching, "job_rows": _table}
 
 
 def micros(seconds: float) -> int:

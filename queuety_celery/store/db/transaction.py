@@ -174,7 +174,7 @@ class Transaction:
                 self._queued.append(Statement(*self.dialect.bind_rows(table, batch)))
             for start in range(0, len(deleted), _STATEMENT_ROWS):
                 assert table.delete
-                self.run(table.delete, job_keys=deleted[start : start + _STATEMENT_ROWS])
+                self.run(table.delete, job_rows=deleted[start : start + _STATEMENT_ROWS])
 
     def _send(self, statements: list[Statement], commit: bool) -> None:
         for statement in statements:

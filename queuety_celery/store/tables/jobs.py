@@ -110,7 +110,7 @@ _PUT = Rows(
     update=_CHANGING,
     # A job takes over the row of the one before it in its slot, but not that one's progress.
     first="progress = CASE WHEN step_seq = NEW(step_seq) AND role = NEW(role) THEN progress END",
-    delete=Sql("{delete_jobs} WHERE [job_keys]"),
+    delete=Sql("{delete_jobs_in} [job_rows] {joined_by_key}"),
 )
 _TOKENS = Sql("SELECT workflow_id, slot, token FROM {jobs} {by_key} WHERE [job_keys]")
 _LOCK_TOKENS = {True: Sql(_TOKENS.text + " {for_update}"), False: Sql(_TOKENS.text + " {skip_locked}")}
