@@ -70,11 +70,11 @@ def run_once(system, options):
                 if setup == "remote":
                     relay = running.enter_context(Relay(server.port))
                     database = database.replace(f":{server.port}/", f":{relay.port}/")
-                figures |= run_client(system.module, database, setup, setups[setup], options.scale)
+                figures |= run_client(system, database, setup, setups[setup], options.scale)
     return figures
 
 
-def run_client(module, database, setup, figures, scale):
+def run_client(system, database, setup, figures, scale):
     with tempfile.TemporaryDirectory() as folder, RedisServer() as redis:
         environment = {
             # Celery lets these variables override an app's own broker and backend.
@@ -85,13 +85,14 @@ def run_client(module, database, setup, figures, scale):
             "BENCH_SETUP": setup,
             "BENCH_FIGURES": ",".join(figures),
             "BENCH_SCALE": str(scale),
+            "BENCH_TUNED": "1" if system.tuned else "",
         }
         log_path = Path(folder, "output.log")
         with log_path.open("ab") as log:
-            command = [sys.executable, "-m", module]
+            command = [sys.executable, "-m", system.module]
             client = subprocess.run(command, cwd=ROOT, env=environment, stdout=log, stderr=log)
         if client.returncode:
-            sys.exit(f"{log_path.read_text()}\n{module} failed at {', '.join(figures)}; its output is above.")
+            sys.exit(f"{log_path.read_text()}\n{system.module} failed at {', '.join(figures)}. See above.")
         return json.loads(Path(folder, "figures.json").read_text())
 
 

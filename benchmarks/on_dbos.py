@@ -11,9 +11,11 @@ from dbos import DBOS, DBOSClient
 from benchmarks import load
 from benchmarks.figures import IO_SECONDS, WORKERS
 
+TUNED = os.environ.get("BENCH_TUNED")
+
 # None is DBOS's default: no limit.
 POLLING_SECONDS, WORKER_CONCURRENCY, EXECUTOR_THREADS = {
-    "shared": (0.02, None, None),
+    "shared": (0.05, 100, 4) if TUNED else (0.02, None, None),
     "remote": (0.02, None, None),
     "io": (0.1, 200, 8),
     "backlog": (0.02, 50, 4),

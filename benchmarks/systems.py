@@ -25,6 +25,7 @@ class System(NamedTuple):
     setups: tuple = ()  # Those of SETUPS that it takes part in.
     installed: bool = True
     needs: str = ""
+    tuned: bool = False  # Takes the settings that are fastest on `chain10`, whatever they cost elsewhere.
 
 
 def _version(program):
@@ -53,17 +54,19 @@ def _ours(program, needs):
     )
 
 
+_DBOS = System(
+    "benchmarks.on_dbos",
+    runs_on=lambda: f"PostgreSQL {_version(find_postgres() / 'postgres')}",
+    server=PostgresServer,
+    setups=SETUPS,
+    installed=bool(find_spec("dbos") and find_postgres()),
+    needs="the package dbos and PostgreSQL's server",
+)
 SYSTEMS = {
     "queuety": _ours(MYSQLD, needs=f"MySQL's server at {MYSQLD}, which `make bench` installs"),
     "queuety_mariadb": _ours("mariadbd", needs="MariaDB's server"),
-    "dbos": System(
-        "benchmarks.on_dbos",
-        runs_on=lambda: f"PostgreSQL {_version(find_postgres() / 'postgres')}",
-        server=PostgresServer,
-        setups=SETUPS,
-        installed=bool(find_spec("dbos") and find_postgres()),
-        needs="the package dbos and PostgreSQL's server",
-    ),
+    "dbos": _DBOS,
+    "dbos_tuned": _DBOS._replace(setups=(), tuned=True),
     "canvas": System(
         "benchmarks.on_canvas",
         runs_on=lambda: f"Redis {_version(find_program('redis-server'))}",
