@@ -12,7 +12,7 @@ from celery import bootsteps, signals
 from celery.concurrency import prefork
 
 from ..errors import QueuetyError
-from ..worker.supervisor import Supervisor
+from ..worker.supervisor import Status, Supervisor
 from .pool_process import this_process
 from .runtime import Runtime
 
@@ -41,7 +41,7 @@ def upkeep(runtime: Callable[[], Runtime]) -> type[Any]:
             parts = runtime()
             settings, host = parts.engine.settings, parts.celery_host
             if isinstance(worker.pool, prefork.TaskPool) and hasattr(os, "waitid"):
-                supervisor = Supervisor(parts.executor, parts.reconciler, host.attempt_lost)
+                supervisor = Supervisor(parts.executor, parts.reconciler, partial(self._child_lost, worker))
                 self._status_folder = supervisor.folder
                 pause = min(_SUPERVISE_SECONDS, settings.lease_seconds / 12)
                 # Until the very end: a warm shutdown stops this step before the children's last attempts.
@@ -55,6 +55,12 @@ def upkeep(runtime: Callable[[], Runtime]) -> type[Any]:
             self._stopping.set()
 
         terminate = stop
+
+        def _child_lost(self, worker: Any, status: Status) -> None:
+            # The pool looks when the child's pipe closes, which can be before it has exited, then after 5 s.
+            if worker.hub:
+                worker.hub.call_soon(worker.pool.maintain_pool)
+            runtime().celery_host.attempt_lost(status)
 
         def _end(self, **_: Any) -> None:
             self._stopped.set()

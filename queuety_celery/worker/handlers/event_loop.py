@@ -8,6 +8,9 @@ from typing import Any
 
 from ...processes import PerProcess
 
+# The attempt's alarm rings at the same deadline. If it came second, it could interrupt the cancelling.
+_ALARM_HEAD_START = 0.02
+
 
 class Overran(BaseException):
     """Raised into a handler at its deadline. `except Exception` does not catch it."""
@@ -40,7 +43,7 @@ class _EventLoop:
         # The task inherits this thread's context, and with it current_step().
         future = asyncio.run_coroutine_threadsafe(outcome(), self._loop)
         try:
-            value, error = future.result(timeout)
+            value, error = future.result(None if timeout is None else timeout + _ALARM_HEAD_START)
         except TimeoutError:
             raise Overran from None
         finally:
