@@ -36,8 +36,10 @@ def transact(engine: Engine, definition: Definition, start: Callable[[Transactio
         return result, withheld, due_jobs.oldest_after_commit(tx, queue, priority), began - database.late
 
     result, withheld, oldest, late = database.transact(work)
-    unhinted, hinted = (due_at is not None and due_at < late for due_at in (oldest.rows or [(None, None)])[0])
-    seen.present, seen.looked_at = unhinted or hinted, time.monotonic()
+    *first_due, shared = oldest.rows[0] if oldest.rows else (None, None, None)
+    unhinted, hinted = (due_at is not None and due_at < late for due_at in first_due)
+    # Jobs that run one at a time need a message each, which costs least if it is sent from here.
+    seen.present, seen.looked_at = (unhinted or hinted) and shared != 0, time.monotonic()
     # An older job with no hint of its own was still unclaimed after our commit. The worker that claims it
     # looks for others afterwards, and so sees ours: `Claimer.leave_backlog` is that half.
     if withheld and not (unhinted and seen.looked_at - seen.hinted_at < _HINT_SECONDS):

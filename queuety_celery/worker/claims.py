@@ -31,6 +31,7 @@ _HINTS_AT_A_TIME = 16
 class Claimed(NamedTuple):
     claims: list[Claim]
     backlog: bool = False
+    leaves_backlog: bool = False  # It took from the backlog, and will take no more.
 
 
 class Claimer:
@@ -39,9 +40,10 @@ class Claimer:
         self._late = engine.database.late
 
     def for_hint(self, hint: AnyHint, empty: JobSet, *, backlog_aware: bool) -> Claimed:
-        return self._engine.database.transact(
-            partial(self._for_hint, hint, empty, backlog_aware), patience=FOR_EVER
-        )
+        claim = partial(self._for_hint, hint, empty, backlog_aware)
+        if (claimed := self._engine.database.transact(claim, patience=FOR_EVER)).leaves_backlog:
+            self.leave_backlog(hint.queue)
+        return claimed
 
     def more(self, empty: JobSet) -> Claimed:
         """The next set of a burst."""
@@ -101,11 +103,21 @@ class Claimer:
                 return Claimed(job_set.claims)
             self._lease_or_give_way(tx, job_set, job, rows, lanes := due_jobs.due_lanes(tx, hint.queue))
         else:
-            if not _unhinted(lanes := due_jobs.due_lanes(tx, hint.queue)):
+            if not (unhinted := _unhinted(lanes := due_jobs.due_lanes(tx, hint.queue))):
                 return Claimed([])
-            self._fill(tx, job_set, lanes, most=1)  # How many more to lock depends on what this one is.
+            # Just one, since how many more to lock depends on what it is. The hinted are left to their hints.
+            ahead = [lane for lane in lanes if lane.priority > unhinted[0].priority]
+            self._fill(tx, job_set, ahead + unhinted, most=1)
+        if job_set.seconds > SET_SECONDS:  # Slow jobs make no burst, and need a message each.
+            if job_set.claims[0].job.key == hint[:2]:
+                return Claimed(job_set.claims)
+            for lane in _unhinted(lanes)[:1]:
+                for job in due_jobs.lock_due(tx, lane, _HINTS_AT_A_TIME):
+                    jobs.send_own_hint(tx, job)
+            return Claimed(job_set.claims, leaves_backlog=True)
         self._fill(tx, job_set, lanes)
-        self._spread(tx, job_set, hint, lanes)
+        if isinstance(hint, BacklogHint) and not job_set.room and tx.now - hint.sent_at <= self._late:
+            tx.hints.append(BacklogHint(hint.queue, tx.now))  # It came promptly, so others may be idle.
         # A backlog hint whose jobs are all locked has nothing to follow up: whoever locked them does that.
         return Claimed(job_set.claims, backlog=bool(job_set.claims or tx.hints or isinstance(hint, Hint)))
 
@@ -130,17 +142,6 @@ class Claimer:
                 # A job that does not fit is not to be overtaken by those of the next lane.
                 if not self._lease(tx, job_set, locked, rows):
                     return
-
-    def _spread(self, tx: Transaction, job_set: JobSet, hint: AnyHint, lanes: list[Lane]) -> None:
-        """Bring more workers to the jobs that have no hints of their own."""
-        if job_set.seconds > SET_SECONDS:  # Slow jobs need a message each.
-            for lane in _unhinted(lanes)[:1]:
-                for job in due_jobs.lock_due(tx, lane, _HINTS_AT_A_TIME):
-                    jobs.send_own_hint(tx, job)
-        elif isinstance(hint, BacklogHint) and not job_set.room and tx.now - hint.sent_at <= self._late:
-            tx.hints.append(
-                BacklogHint(hint.queue, tx.now)
-            )  # It came promptly, so other workers may be idle.
 
     def _lease(self, tx: Transaction, job_set: JobSet, locked: list[Job], read: Statement) -> bool:
         """Add to the set those of these jobs that this worker can run. Returns whether all of them fitted."""

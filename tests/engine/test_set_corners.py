@@ -144,6 +144,22 @@ def test_an_overdue_job_whose_hint_was_lost_does_not_silence_new_dispatches(queu
     wait_until(lambda: builder.dispatch() and any(isinstance(hint, BacklogHint) for hint in hints), timeout=5)
 
 
+@mysql_only
+def test_behind_jobs_that_run_one_at_a_time_each_dispatch_sends_its_own_hint(queuety):
+    hints, builder = hints_of(queuety), queuety.workflow("slow").then(held_if_told, max_attempts=1)
+    ids = [builder.dispatch({"hold": True}), builder.dispatch()]
+    with ThreadPoolExecutor() as pool:
+        pool.submit(queuety._runtime.executor.run, hints[0])
+        try:
+            ledger.wait_for("held", timeout=5)
+            fall_behind(queuety)
+            ids += [builder.dispatch() for _ in range(100)]
+        finally:
+            ledger.open_gate()
+
+    assert [hint[0] for hint in hints] == ids
+
+
 def test_a_header_that_the_worker_cannot_read_fails_its_own_step(make_queuety, sql_engine):
     queuety = make_queuety(Celery("worker", broker="memory://"))
     hints_of(queuety)

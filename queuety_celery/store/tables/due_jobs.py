@@ -26,7 +26,12 @@ _FIRST_DUE = "(SELECT MIN(due_at) FROM {{jobs}} WHERE phase = '{}' AND queue = :
 _LANES = Sql("SELECT phase, queue, priority, MIN(due_at) FROM {jobs} GROUP BY phase, queue, priority")
 _QUEUE_LANES = Sql(f"SELECT JSON_ARRAY({', '.join(_FIRST_DUE.format(*lane) for lane in _WAITING)})")
 _OLDEST = "(SELECT MIN(due_at) FROM {{jobs}} WHERE phase = '{}' AND queue = :queue AND priority = :priority)"
-_OLDEST_WAITING = Sql(f"SELECT {_OLDEST.format('timed')}, {_OLDEST.format('hinted')}")
+_OLDEST_WAITING = Sql(f"""
+    SELECT {_OLDEST.format("timed")}, {_OLDEST.format("hinted")}, (
+        SELECT shared FROM {{jobs}} {{by_lane}}
+        WHERE phase = 'leased' AND queue = :queue AND priority = :priority ORDER BY due_at LIMIT 1
+    )
+""")
 _DUE = Sql(f"""
     SELECT {COLUMNS} FROM {{jobs}} {{by_lane}} WHERE {_LANE} AND due_at > :after ORDER BY due_at LIMIT :limit
 """)
@@ -92,7 +97,7 @@ def lock_hinted(tx: Transaction, hint: Hint) -> Statement:
 
 
 def oldest_after_commit(tx: Transaction, queue: str, priority: int) -> Statement:
-    """One row: when the first `timed` and the first `hinted` job of that queue and priority fall due."""
+    """One row: when the first `timed` and `hinted` jobs fall due, and if the first leased is in a set."""
     return tx.read_after_commit(_OLDEST_WAITING, queue=queue.encode(), priority=priority)
 
 
