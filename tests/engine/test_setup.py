@@ -1,5 +1,6 @@
 """Settings, and what `Queuety(app)` does to an app."""
 
+import contextlib
 import subprocess
 import sys
 
@@ -100,3 +101,16 @@ def test_importing_the_package_builds_no_celery_app():
     check = "import queuety_celery, celery._state as state; print(len(state._get_active_apps()))"
 
     assert subprocess.check_output([sys.executable, "-c", check], text=True) == "0\n"
+
+
+def test_unknown_users_and_a_locked_account_are_told_that_they_were_refused(mysql):
+    """What MySQL answers an unknown user depends on the name."""
+    database = mysql.create_database()
+    mysql.execute("CREATE USER locked@'%' IDENTIFIED BY 's3cret' ACCOUNT LOCK")
+    for user in [*(f"stranger{number}" for number in range(20)), "locked"]:
+        url = f"mysql://{user}:s3cret@127.0.0.1:{mysql.port}/{database}"
+        with (
+            contextlib.closing(Queuety(database_url=url)) as queuety,
+            pytest.raises(ConfigurationError, match="refused"),
+        ):
+            queuety.list_workflows()

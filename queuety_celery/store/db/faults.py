@@ -27,6 +27,8 @@ _BY_CODE = {
     **dict.fromkeys((1290, 1792, 1836), Fault.AWAY),  # Read-only: a failover has moved the primary.
     **dict.fromkeys((1021, 1030, 1114, 1180), Fault.AWAY),  # Its disk is full or failing.
     **dict.fromkeys((1044, 1045, 1049, 1130, 1142, 1698), Fault.REFUSED),
+    1524: Fault.REFUSED,  # MySQL 8.4 gives an unknown user a plugin at random, which may not be loaded.
+    **dict.fromkeys((1820, 1862, 3118, 4151), Fault.REFUSED),  # An expired password, or a locked account.
 }
 _BY_SQLITE_CODE = {
     sqlite3.SQLITE_BUSY: Fault.CONTENTION,
