@@ -4,6 +4,7 @@ A claim locks jobs and no workflow. It waits only for the hinted job, and skips 
 """
 
 import logging
+import math
 from dataclasses import replace
 from functools import partial
 from operator import itemgetter
@@ -108,13 +109,14 @@ class Claimer:
             # Just one, since how many more to lock depends on what it is. The hinted are left to their hints.
             ahead = [lane for lane in lanes if lane.priority > unhinted[0].priority]
             self._fill(tx, job_set, ahead + unhinted, most=1)
-        if job_set.seconds > SET_SECONDS:  # Slow jobs make no burst, and need a message each.
-            if job_set.claims[0].job.key == hint[:2]:
+        if job_set.seconds > SET_SECONDS:  # Such jobs fill no set, and need a message each.
+            bursts = job_set.seconds < math.inf
+            if not bursts and job_set.claims[0].job.key == hint[:2]:
                 return Claimed(job_set.claims)
             for lane in _unhinted(lanes)[:1]:
                 for job in due_jobs.lock_due(tx, lane, _HINTS_AT_A_TIME):
                     jobs.send_own_hint(tx, job)
-            return Claimed(job_set.claims, leaves_backlog=True)
+            return Claimed(job_set.claims, backlog=bursts, leaves_backlog=not bursts)
         self._fill(tx, job_set, lanes)
         if isinstance(hint, BacklogHint) and not job_set.room and tx.now - hint.sent_at <= self._late:
             tx.hints.append(BacklogHint(hint.queue, tx.now))  # It came promptly, so others may be idle.
