@@ -14,8 +14,8 @@ from .. import codec
 from ..commands import dispatch
 from ..definition import checks, model, registry
 from ..definition.checks import Duration
-from ..definition.model import END, Definition
-from ..definition.options import Priority, StepOptions, overlay, parse_options
+from ..definition.model import END, Definition, HandlerRef
+from ..definition.options import Options, Priority, StepOptions, overlay, parse_options
 from ..engine.core import Engine
 from ..errors import DefinitionError, InvalidArgument
 from ..queries.outline import Outline, of_definition
@@ -148,7 +148,7 @@ class BaseBuilder:
                         f"The step {step.name!r} jumps to {target!r}, which is not a step. "
                         f"Use END or one of {known}."
                     )
-        return draft
+        return _lend_priority(draft)
 
     def outline(self) -> Outline:
         """The steps and the jumps between them, for drawing."""
@@ -159,8 +159,7 @@ class BaseBuilder:
 
     def _with(self, **changes: Any) -> Self:
         self._check_handlers()
-        draft = Definition(**msgspec.structs.asdict(self._draft) | changes)
-        return replace(self, _draft=draft, _remade_before=len(registry.remade))
+        return replace(self, _draft=_changed(self._draft, **changes), _remade_before=len(registry.remade))
 
     def _check_handlers(self) -> None:
         for name in set(registry.remade[self._remade_before :]):
@@ -185,6 +184,31 @@ class BaseBuilder:
             whose = "END" if given == END else "an earlier step"
             raise DefinitionError(f"The step name {given!r} already belongs to {whose}. Choose another.")
         return given
+
+
+def _lend_priority(definition: Definition) -> Definition:
+    """A child that is part of a step has its parent's priority, unless it has one of its own."""
+    if not (definition.defaults.priority and definition.owned_children):
+        return definition
+    lent = Options(priority=definition.defaults.priority)
+
+    def lend(part: HandlerRef | Definition) -> HandlerRef | Definition:
+        if isinstance(part, HandlerRef):
+            return part
+        return _lend_priority(_changed(part, defaults=overlay(part.defaults, lent)))
+
+    def lend_in(step: model.Step) -> model.Step:
+        if isinstance(step, model.Parallel):
+            return msgspec.structs.replace(step, branches=tuple(map(lend, step.branches)))
+        if isinstance(step, model.ForEach):
+            return msgspec.structs.replace(step, handler=lend(step.handler))
+        return step
+
+    return _changed(definition, steps=tuple(map(lend_in, definition.steps)))
+
+
+def _changed(definition: Definition, **changes: Any) -> Definition:
+    return Definition(**msgspec.structs.asdict(definition) | changes)
 
 
 def as_child(builder: object) -> Definition:

@@ -9,11 +9,10 @@ from ..definition.model import SignalWait
 from ..engine.core import Engine
 from ..engine.snapshot import Snapshot
 from ..engine.steps.signals import fits, matches, satisfied
-from ..engine.transition import Transition, close, new_job
+from ..engine.transition import Transition, close, engine_job
 from ..errors import IdempotencyConflict, InvalidArgument, InvalidTransition, WorkflowNotFound
 from ..store.db.transaction import Transaction
 from ..store.tables import history, jobs, keys, signals
-from ..store.tables.jobs import Role
 from ..store.tables.keys import Key
 from ..store.tables.workflows import WorkflowStatus
 
@@ -44,7 +43,7 @@ def signal(engine: Engine, message: Message, connection: object) -> None:
         # The lock puts the signal clearly before or after the transition that decides a time-out.
         snapshot = Snapshot.load(engine, tx, message.workflow_id, lock=True)
         if not _sent_before(tx, message):
-            _store(tx, snapshot, message, wake=snapshot.workflow.waiting is not None)
+            _store(engine, tx, snapshot, message, wake=snapshot.workflow.waiting is not None)
 
     return engine.database.transact(send)
 
@@ -62,7 +61,7 @@ def _signal_inside(engine: Engine, message: Message, connection: object) -> None
 
     def send(tx: Transaction) -> None:
         if not _sent_before(tx, message):
-            _store(tx, known or load(tx), message, wake=True)
+            _store(engine, tx, known or load(tx), message, wake=True)
 
     engine.borrower.transact(connection, send)
 
@@ -75,7 +74,14 @@ def answer(engine: Engine, message: Message, step_name: str | None) -> None:
         if not _sent_before(tx, message):
             _check_status(transition.snapshot)
             position = _question(transition, message, step_name)
-            _store(tx, transition.snapshot, message, position, wake=transition.workflow.waiting is not None)
+            _store(
+                engine,
+                tx,
+                transition.snapshot,
+                message,
+                position,
+                wake=transition.workflow.waiting is not None,
+            )
             transition.workflow.answered = True
             close(tx, [transition])
 
@@ -83,7 +89,13 @@ def answer(engine: Engine, message: Message, step_name: str | None) -> None:
 
 
 def _store(
-    tx: Transaction, snapshot: Snapshot, message: Message, position: int | None = None, *, wake: bool
+    engine: Engine,
+    tx: Transaction,
+    snapshot: Snapshot,
+    message: Message,
+    position: int | None = None,
+    *,
+    wake: bool,
 ) -> None:
     _check_status(snapshot)
     workflow = snapshot.workflow
@@ -94,7 +106,7 @@ def _store(
     signals.add(tx, workflow.id, message.name, message.data, position)
     history.append(tx, workflow.id, history.Event.SIGNAL, details={"signal": message.name}, data=message.data)
     if wake:
-        jobs.schedule(tx, new_job(workflow, snapshot.definition, Role.WAKE, jobs.wake_slot()))
+        jobs.schedule(tx, engine_job(engine, workflow, snapshot.definition))
     return None
 
 

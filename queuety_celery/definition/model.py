@@ -61,6 +61,11 @@ class BaseStep(Description, frozen=True, kw_only=True, tag_field="kind", tag=str
         return self.opening_call
 
     @property
+    def handlers(self) -> tuple[HandlerRef, ...]:
+        """All that it runs itself, but for its compensation."""
+        return (ref,) if (ref := self.handler_for(None)) else ()
+
+    @property
     def summary(self) -> str:
         """What it does, in a few words."""
         raise NotImplementedError
@@ -110,6 +115,10 @@ class FanOut(BaseStep, frozen=True, kw_only=True):
     def handler_for(self, index: int | None) -> HandlerRef | None:
         part = None if index is None else self.part(index)
         return part if isinstance(part, HandlerRef) else None
+
+    @property
+    def handlers(self) -> tuple[HandlerRef, ...]:
+        return (*(part for part in self.parts if isinstance(part, HandlerRef)), *super().handlers)
 
     def children(self) -> tuple[Definition, ...]:
         return tuple(part for part in self.parts if isinstance(part, Definition))
@@ -267,6 +276,11 @@ class Budget(Description, frozen=True):
     must_complete_within: float | None = None
 
 
+class HandlerUse(NamedTuple):
+    ref: HandlerRef
+    definition: Definition
+
+
 class Stored(NamedTuple):
     hash: str
     text: str
@@ -302,7 +316,38 @@ class Definition(Description, frozen=True, dict=True, tag_field="kind", tag="wor
 
     @cached_property
     def has_compensations(self) -> bool:
-        return any(step.compensation for step in self.steps)
+        """Whether one of its steps has, or a child that is part of one."""
+        return any(step.compensation for step in self.steps) or any(
+            child.has_compensations for child in self.owned_children
+        )
+
+    @cached_property
+    def owned_children(self) -> tuple[Definition, ...]:
+        return tuple(child for step in self.steps if isinstance(step, FanOut) for child in step.children())
+
+    @cached_property
+    def handlers(self) -> list[HandlerUse]:
+        """Those of its steps, and of the children that are part of one."""
+        own = (HandlerUse(ref, self) for step in self.steps for ref in step.handlers)
+        return _distinct([*own, *(use for child in self.owned_children for use in child.handlers)])
+
+    def next_handlers(self, position: int) -> list[HandlerUse]:
+        """Those that may be the first to run, here or in a child, from the step at `position` on."""
+        if (found := self._next_handlers.get(position)) is not None:
+            return found
+        found, reached = [], [position]
+        for each in reached:
+            for step in self.steps[each : each + 1]:
+                found += (HandlerUse(ref, self) for ref in step.handlers)
+                found += (use for child in step.children() for use in child.next_handlers(0))
+                if step.children() or not step.handlers:
+                    jumps = (self.positions[name] for name in step.jumps().values() if name)
+                    reached += {each + step.falls_through, *jumps}.difference(reached)
+        return self._next_handlers.setdefault(position, _distinct(found))
+
+    @cached_property
+    def _next_handlers(self) -> dict[int, list[HandlerUse]]:
+        return {}
 
     @cached_property
     def depth(self) -> int:
@@ -333,6 +378,11 @@ class Definition(Description, frozen=True, dict=True, tag_field="kind", tag="wor
             values = iter(codec.loads(bound))
             document = _map_bound(document, lambda _: next(values))
         return msgspec.convert(document, cls)
+
+
+def _distinct(uses: list[HandlerUse]) -> list[HandlerUse]:
+    """One use for each set of options: a canvas may call one task thousands of times."""
+    return list({(use.ref.name, use.ref.options, use.definition.defaults): use for use in uses}.values())
 
 
 def _map_bound(node: Any, swap: Callable[[str], str]) -> Any:

@@ -39,6 +39,7 @@ class WaitMode(StrEnum):
 
 
 RANKS: dict[Priority | None, int] = {None: 1} | {priority: rank for rank, priority in enumerate(Priority)}
+TOP_RANK = len(Priority)  # Only a job of the engine's own has it.
 
 
 class DecoratorOptions(TypedDict, total=False):

@@ -41,10 +41,10 @@ def arguments(snapshot: Snapshot, of: list[Job], tx: Transaction) -> list[list[s
     return found if found and jobs.holder_status(tx, job) else []
 
 
-def is_stopped(workflow: Workflow, job: Job, now: int) -> bool:
+def is_stopped(workflow: Workflow, job: Job, now: int, *, cancel_pending: bool = False) -> bool:
     """Whether the job must not start. After an outage, it can overtake the deadline's own job."""
     stopped = workflow.paused or workflow.outcome or (workflow.deadline and workflow.deadline <= now)
-    return bool(stopped) and job.role not in cleanup.ROLES
+    return bool(stopped or cancel_pending) and job.role not in cleanup.ROLES
 
 
 def apply(transition: Transition, event: JobEvent) -> None:

@@ -54,7 +54,7 @@ class HandedBack:
 
 @dataclass(slots=True)
 class Withheld:
-    """A job was not started, because its workflow is paused, over or past its deadline."""
+    """A job was not started, because its workflow is paused, over, past its deadline or being cancelled."""
 
     job: Job
 

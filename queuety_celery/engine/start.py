@@ -12,7 +12,7 @@ from ..store.tables import constants, history, jobs, states, workflows
 from ..store.tables.jobs import CALL, DEADLINE, Role
 from ..store.tables.workflows import Workflow
 from .core import Engine
-from .transition import new_job
+from .transition import engine_job, new_job
 
 _AT_A_TIME = 200
 _BYTES_AT_A_TIME = 8 * 2**20
@@ -74,7 +74,9 @@ def _insert(
         if workflow.entered and (ref := definition.steps[workflow.position].opening_call):
             jobs.schedule(tx, new_job(workflow, definition, Role.STEP, CALL, engine.options(ref, definition)))
         else:
-            jobs.schedule(tx, new_job(workflow, definition, Role.WAKE, jobs.wake_slot()))
+            jobs.schedule(tx, engine_job(engine, workflow, definition))
         if workflow.deadline:
-            jobs.schedule(tx, new_job(workflow, definition, Role.DEADLINE, DEADLINE), at=workflow.deadline)
+            jobs.schedule(
+                tx, engine_job(engine, workflow, definition, Role.DEADLINE, DEADLINE), at=workflow.deadline
+            )
     return [workflow.id for workflow, _ in batch]

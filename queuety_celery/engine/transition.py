@@ -18,6 +18,7 @@ from ..store.db.transaction import Transaction
 from ..store.tables import history, jobs, key_lists, links, states, workflows
 from ..store.tables.jobs import CALL, Job, Role
 from ..store.tables.workflows import Workflow, WorkflowStatus
+from . import priorities
 from .core import Engine
 from .snapshot import Snapshot
 
@@ -142,13 +143,13 @@ class Transition:
         self, role: Role = Role.WAKE, slot: int | None = None, *, at: int = 0, subject: int | None = None
     ) -> None:
         """Leave this workflow a job that runs no handler."""
-        job = new_job(self.workflow, self.definition, role, slot or jobs.wake_slot())
+        job = engine_job(self.engine, self.workflow, self.definition, role, slot)
         job.subject = subject
         jobs.schedule(self.tx, job, at=at)
 
     def report(self, failure: Failure, about: Job | None = None) -> None:
         """Leave a job that shows the host app this final failure, of a job or else of the current step."""
-        job = new_job(self.workflow, self.definition, Role.REPORT, jobs.wake_slot())
+        job = engine_job(self.engine, self.workflow, self.definition, Role.REPORT)
         if about:
             job.label, job.queue = about.label, about.queue
         jobs.schedule(self.tx, job)
@@ -156,24 +157,40 @@ class Transition:
 
     def send_command(self, workflow_id: int, role: Role) -> None:
         """A transition changes one workflow. To affect another, it leaves that one a job."""
-        job = new_job(self.workflow, self.definition, role, jobs.wake_slot())
+        job = engine_job(self.engine, self.workflow, self.definition, role)
         job.workflow_id, job.label = workflow_id, f"{self.definition.name}.{role}"
         jobs.schedule(self.tx, job)
 
 
 def close(tx: Transaction, transitions: Collection[Transition]) -> None:
     """Write these transitions' workflows, and wake the workflows that wait for them."""
-    awaited = {}
-    for transition in transitions:
-        if transition.save():
-            awaited[transition.workflow.id] = f"{transition.definition.name}.waiter"
+    awaited = {transition.workflow.id: transition for transition in transitions if transition.save()}
     # A waiter records its link and then reads us under a shared lock; we hold our lock and then read
     # the links. So one of the two always sees the other.
     for target_id, waiter_id, queue, priority in links.waiters(tx, awaited) if awaited else ():
-        job = Job(
-            waiter_id, jobs.wake_slot(), 0, 0, Role.WAKE, awaited[target_id], queue, priority, target_id
+        target = awaited[target_id]
+        if target.workflow.owners and target.workflow.outcome is not WorkflowStatus.COMPLETED:
+            # This may be the end of its parent's step, and so of its siblings.
+            priority = max(priority, priorities.ahead_of(target.engine, [target.definition]))
+        label = f"{target.definition.name}.waiter"
+        jobs.schedule(
+            tx, Job(waiter_id, jobs.wake_slot(), 0, 0, Role.WAKE, label, queue, priority, target_id)
         )
-        jobs.schedule(tx, job)
+
+
+def engine_job(
+    engine: Engine,
+    workflow: Workflow,
+    definition: Definition,
+    role: Role = Role.WAKE,
+    slot: int | None = None,
+) -> Job:
+    """A job that runs no handler."""
+    job = new_job(workflow, definition, role, slot or jobs.wake_slot(role), definition.defaults)
+    job.priority = priorities.leading_to(engine, definition, workflow.position)
+    if role is Role.DEADLINE:
+        job.priority = max(job.priority, priorities.ahead_of(engine, definition.owned_children))
+    return job
 
 
 def new_job(
@@ -181,11 +198,10 @@ def new_job(
     definition: Definition,
     role: Role,
     slot: int,
-    options: Options | None = None,
+    options: Options,
     place: tuple[int, int] | None = None,
 ) -> Job:
     step_seq, position = place or (workflow.step_seq, workflow.position)
-    options = options or definition.defaults
     of_no_step = role in (Role.ON_CANCEL, Role.ON_FAILURE, Role.DEADLINE)
     label = f"{definition.name}.{role if of_no_step else definition.step_name(position) or 'end'}"
     return Job(

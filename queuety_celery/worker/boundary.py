@@ -10,7 +10,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from ..engine import calls
+from ..engine import calls, control
+from ..engine.cancels import PendingCancels
 from ..engine.core import Engine
 from ..engine.outcomes import JobEvent, Returned
 from ..engine.snapshot import Snapshot
@@ -112,7 +113,7 @@ class Boundary:
 
     def _apply(self, changes: list[Change], shared: bool, tx: Transaction) -> _Applied:
         applied = _Applied(tx.hints)
-        revisions = self._lock(tx, changes, applied)
+        revisions, cancelled = self._lock(tx, changes, applied)
         # What follows from a set is a backlog already, and shares one hint.
         own_hints, tx.own_hints, tx.shared = tx.own_hints, 0, shared
         for change in applied.recorded:
@@ -122,6 +123,8 @@ class Boundary:
             if snapshot.revision != revisions[workflow_id]:
                 snapshot = Snapshot.load(self._engine, tx, workflow_id)
             transition = applied.transitions[workflow_id] = Transition(self._engine, tx, snapshot)
+            if workflow_id in cancelled:  # First, so that a result is compensated and leads to nothing new.
+                control.apply_command(transition, Role.CANCEL)
             for change, event in _merge_items(group) if group[1:] else [(group[0], group[0].event)]:
                 # Only after the last change, since a later one could end the step and delete the successor.
                 if change is group[-1] and (next_set := change.next_set) and not next_set.claims:
@@ -135,13 +138,19 @@ class Boundary:
         close(tx, applied.transitions.values())
         return applied
 
-    def _lock(self, tx: Transaction, changes: list[Change], applied: _Applied) -> dict[int, int]:
-        """Sort out the changes whose leases hold and those whose leases are lost. Returns the revisions."""
+    def _lock(
+        self, tx: Transaction, changes: list[Change], applied: _Applied
+    ) -> tuple[dict[int, int], set[int]]:
+        """Sort out the changes whose leases hold and those whose leases are lost.
+
+        Returns each workflow's revision, and the ids of those that a pending cancel covers.
+        """
         keys = {}
         for change in changes:
             keys[change] = change.claim.job.workflow_id, change.claim.job.slot
         locked = workflows.lock_revisions(tx, dict(keys.values()))
         fence = jobs.lock_tokens(tx, keys.values())
+        cancels = PendingCancels(tx, [change.claim.snapshot.workflow for change in changes])
         tx.read_clock()
         revisions: dict[int, int] = dict(locked.rows)
         tokens, missed = set(fence.rows), list[Change]()
@@ -154,7 +163,7 @@ class Boundary:
                 applied.lost.append(change)
             if tx.waits and keys[change][0] not in revisions:  # Its workflow has been purged.
                 purging.delete_remains(tx, keys[change][:1])
-        return revisions
+        return revisions, cancels.covered()
 
 
 def _conclude(applied: _Applied) -> None:

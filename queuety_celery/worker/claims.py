@@ -5,6 +5,7 @@ A claim locks jobs and no workflow. It waits only for the hinted job, and skips 
 
 import logging
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from operator import itemgetter
@@ -12,6 +13,7 @@ from typing import NamedTuple
 
 from ..definition.options import RANKS
 from ..engine import calls
+from ..engine.cancels import PendingCancels
 from ..engine.core import Engine
 from ..engine.snapshot import Snapshot
 from ..store.db.database import FOR_EVER
@@ -41,8 +43,7 @@ class Claimer:
         self._late = engine.database.late
 
     def for_hint(self, hint: AnyHint, empty: JobSet, *, backlog_aware: bool) -> Claimed:
-        claim = partial(self._for_hint, hint, empty, backlog_aware)
-        if (claimed := self._engine.database.transact(claim, patience=FOR_EVER)).leaves_backlog:
+        if (claimed := self._transact(partial(self._for_hint, hint, empty, backlog_aware))).leaves_backlog:
             self.leave_backlog(hint.queue)
         return claimed
 
@@ -53,7 +54,7 @@ class Claimer:
             self._fill(tx, job_set := empty.emptied(), due_jobs.due_lanes(tx, empty.queue))
             return Claimed(job_set.claims, backlog=True)
 
-        return self._engine.database.transact(claim, patience=FOR_EVER)
+        return self._transact(claim)
 
     def decline(self, hint: AnyHint) -> None:
         """Leave what the hint is for to another worker."""
@@ -90,6 +91,18 @@ class Claimer:
             return Claim(self._engine, job, Snapshot.load(self._engine, tx, workflow_id), None)
 
         return self._engine.database.read(read)
+
+    def _transact(self, claim: Callable[[Transaction], Claimed]) -> Claimed:
+        def work(tx: Transaction) -> Claimed:
+            claimed = claim(tx)
+            # Their own workflows' cancels cannot be carried out meanwhile: those wait for these jobs' locks.
+            calling = [each for each in claimed.claims if each.ref]
+            covered = PendingCancels(tx, [each.snapshot.workflow for each in calling]).covered()
+            for each in calling:
+                each.cancel_pending = each.job.workflow_id in covered
+            return claimed
+
+        return self._engine.database.transact(work, patience=FOR_EVER)
 
     def _for_hint(self, hint: AnyHint, empty: JobSet, backlog_aware: bool, tx: Transaction) -> Claimed:
         job_set = empty.emptied()

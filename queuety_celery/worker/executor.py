@@ -129,7 +129,7 @@ class Executor:
         if claim.ref is None:
             return job.role is not Role.REPORT, Woken(job)
         now = self._database.read(Transaction.read_clock, patience=FOR_EVER) if workflow.deadline else 0
-        if calls.is_stopped(workflow, job, now):
+        if calls.is_stopped(workflow, job, now, cancel_pending=claim.cancel_pending):
             return False, Withheld(job)
         if job.attempts - job.retries > claim.options.attempts:
             lost = WorkerLost("The last attempt's worker died or froze. Check its log, and its memory.")

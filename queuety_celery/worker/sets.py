@@ -33,6 +33,7 @@ class Claim:
         self.handler: Handler | None = engine.find_handler(self.ref) if self.ref else None
         self.options = engine.options(self.ref, snapshot.definition) if self.ref else Options()
         self.arguments: list[str] | None = None  # As stored. An item's are read with those of its set.
+        self.cancel_pending = False  # A cancel covers its workflow, and has not reached it yet.
         self.renewed_at = time.monotonic()
         self.limit: str | None = None  # The concurrency limit under which it holds a place.
         self.limit_until = math.inf  # That place is never renewed past the attempt's timeout.

@@ -6,12 +6,12 @@ from typing import Any
 from ... import codec
 from ...codec import Json
 from ...definition.model import Definition
-from ...definition.options import RANKS
 from ...errors import Failure, GuardrailExceeded
 from ...store.db.transaction import Transaction
 from ...store.tables import constants, links, workflows
 from ...store.tables.links import Link
 from ...store.tables.workflows import Workflow, WorkflowStatus
+from .. import priorities
 from ..start import new_workflow, start
 from ..transition import Transition
 
@@ -47,23 +47,29 @@ def start_children(
     shared: Payload,
     own: Sequence[Payload],
     *,
-    merged_back: bool = False,
+    owned: bool = False,
 ) -> list[int]:
     """Start a child for each of `own`. Their payloads must have passed `check_payloads`."""
+    parent = transition.workflow
 
     def child(payload: Payload) -> tuple[Workflow, Payload]:
         workflow = new_workflow(definition, payload)
-        workflow.parent_id, workflow.written = transition.workflow.id, [] if merged_back else None
+        workflow.parent_id, workflow.ancestors = parent.id, [parent.id, *parent.ancestors]
+        workflow.owners, workflow.written = parent.owners + 1 if owned else 0, []
         return workflow, payload
 
     tx = transition.tx
-    headers = constants.headers(tx, transition.workflow.id)
+    headers = constants.headers(tx, parent.id)
     return start(transition.engine, tx, definition, (child(shared | extra) for extra in own), headers)
 
 
-def add_links(transition: Transition, new: Sequence[Link]) -> None:
-    defaults = transition.definition.defaults
-    links.add(transition.tx, transition.workflow.id, new, defaults.queue or "", RANKS[defaults.priority])
+def add_links(transition: Transition, new: Sequence[Link], stops: Sequence[Definition] = ()) -> None:
+    """`stops` are the children whose work the end of one of these workflows may make needless."""
+    engine, workflow, definition = transition.engine, transition.workflow, transition.definition
+    priority = max(
+        priorities.leading_to(engine, definition, workflow.position), priorities.ahead_of(engine, stops)
+    )
+    links.add(transition.tx, workflow.id, new, definition.defaults.queue or "", priority)
 
 
 def explain(tx: Transaction, workflow_id: int) -> Failure:

@@ -13,6 +13,7 @@ import msgspec
 from ... import codec
 from ...codec import Json
 from ...definition.model import Definition, FanOut
+from ...definition.options import ForEachMode
 from ...errors import Failure, StepError
 from ...store.db.transaction import Transaction
 from ...store.tables import history, jobs, joins, links, parts, workflows
@@ -130,15 +131,16 @@ class FanOutKind(Kind[F]):
 
     def start_children(
         self,
+        step: F,
         transition: Transition,
         definition: Definition,
         shared: children.Payload,
         own: dict[int, children.Payload],
     ) -> None:
-        ids = children.start_children(transition, definition, shared, list(own.values()), merged_back=True)
-        children.add_links(
-            transition, [Link(child_id, slot) for child_id, slot in zip(ids, own, strict=True)]
-        )
+        ids = children.start_children(transition, definition, shared, list(own.values()), owned=True)
+        settles_early = step.mode in (ForEachMode.FIRST_SUCCESS, ForEachMode.QUORUM)
+        new = [Link(child_id, slot) for child_id, slot in zip(ids, own, strict=True)]
+        children.add_links(transition, new, stops=[definition] if settles_early else [])
 
     def _parts_ended(
         self, step: F, transition: Transition, ended: list[tuple[int, str | Failure, dict[str, Any]]]

@@ -65,7 +65,7 @@ class ForEachKind(FanOutKind[ForEach]):
         elif slots:
             inputs = parts.inputs(transition.tx, transition.workflow.id, [SHARED, *slots])
             own = {slot: {"item": codec.loads(inputs[slot])} for slot in slots}
-            self.start_children(transition, step.handler, codec.loads(inputs[SHARED]), own)
+            self.start_children(step, transition, step.handler, codec.loads(inputs[SHARED]), own)
 
     def top_up(self, step: ForEach, transition: Transition, tally: Tally, window: int = _WINDOW) -> None:
         room = min(tally.total - tally.started, room_in(step, tally))

@@ -3,6 +3,7 @@
 from ... import codec
 from ...definition.model import Definition
 from ...errors import Failure
+from ...store.db.transaction import Transaction
 from ...store.tables import key_lists, links, workflows
 from ...store.tables.jobs import Role
 from ...store.tables.links import Link
@@ -15,9 +16,8 @@ def hear(transition: Transition, link: Link, definition: Definition) -> str | Fa
     """The keys that a child wrote, or why it failed; or None while there is more to come from it."""
     tx, parent = transition.tx, transition.workflow
     child, *_, state = workflows.whole(tx, [link.target_id])[link.target_id]
-    if (
-        transition.ended_for_good and not child.outcome
-    ):  # It may have been retried since `stop` saw it failed.
+    # It may have been retried since `stop` saw it failed.
+    if transition.ended_for_good and not child.outcome:
         transition.send_command(child.id, Role.CANCEL)
     if not child.outcome or child.cleanup in ("draining", "running"):
         return None
@@ -33,8 +33,9 @@ def hear(transition: Transition, link: Link, definition: Definition) -> str | Fa
     if (
         transition.ended_for_good
         and child.outcome is WorkflowStatus.FAILED
-        and _cancels_failed(transition, definition)
+        and _cancels_failed(transition, child.id, definition)
     ):
+        transition.send_command(child.id, Role.CANCEL)
         return None
     # A last step that succeeded after the cancel, and was not undone, has still done the child's work.
     finished = child.position == len(definition.steps) and child.compensations_left is None
@@ -55,7 +56,7 @@ def stop(transition: Transition, link: Link, definition: Definition, child: Stan
     )
     if resumed:
         transition.send_command(child.id, Role.RETRY)
-    if not child.outcome or _cancels_failed(transition, definition):
+    if not child.outcome or _cancels_failed(transition, child.id, definition):
         transition.send_command(child.id, Role.CANCEL)
     if child.outcome:
         transition.wake(subject=child.id)
@@ -89,9 +90,20 @@ def _half_undone(child: Workflow | None) -> bool:
     return child is not None and child.half_undone
 
 
-def _cancels_failed(transition: Transition, definition: Definition) -> bool:
-    """A child that has failed stays so, unless only a cancel would undo its steps or its parent had one."""
+def _cancels_failed(transition: Transition, child_id: int, definition: Definition) -> bool:
+    """A failed child stays so, unless its parent was cancelled, or only a cancel would undo or stop it."""
     if transition.workflow.outcome is WorkflowStatus.CANCELLED:
         return True
-    undoes_itself = definition.compensate_on_failure and definition.has_compensations
-    return not undoes_itself and any(member.has_compensations for member in definition.family.values())
+    if definition.has_compensations:
+        return not definition.compensate_on_failure
+    return bool(definition.owned_children) and _awaits_others(transition.tx, child_id)
+
+
+def _awaits_others(tx: Transaction, workflow_id: int) -> bool:
+    """Whether a failed workflow, or one that it found failed, has children that were still under way."""
+    found = links.of(tx, workflow_id)
+    return any(not link.seen for link in found) or any(
+        _awaits_others(tx, link.target_id)
+        for link in found
+        if link.seen == WorkflowStatus.FAILED and link.target_id > workflow_id  # No child is older.
+    )

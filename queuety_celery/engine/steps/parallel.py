@@ -31,7 +31,7 @@ class ParallelKind(FanOutKind[Parallel]):
     def start(self, step: Parallel, transition: Transition, slots: Sequence[int]) -> None:
         for slot in slots:
             if isinstance(branch := step.branches[slot], Definition):
-                self.start_children(transition, branch, transition.state, {slot: {}})
+                self.start_children(step, transition, branch, transition.state, {slot: {}})
             else:
                 transition.call(branch, Role.ITEM, slot)
 

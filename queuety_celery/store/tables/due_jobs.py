@@ -6,7 +6,7 @@ Every query probes lanes by equality, so none slows down as sleeping workflows p
 from typing import NamedTuple
 
 from ... import codec
-from ...definition.options import Priority
+from ...definition.options import TOP_RANK
 from ..db.sql import Sql, micros
 from ..db.transaction import Hint, Statement, Transaction
 from .jobs import COLUMNS, JOB, Job, decode
@@ -20,7 +20,7 @@ class Lane(NamedTuple):
 
 
 _LANE = "phase = :phase AND queue = :queue AND priority = :priority AND due_at <= :due_by"
-_WAITING = [(phase, priority) for phase in ("timed", "hinted") for priority in range(len(Priority))]
+_WAITING = [(phase, priority) for phase in ("timed", "hinted") for priority in range(TOP_RANK + 1)]
 _FIRST_DUE = "(SELECT MIN(due_at) FROM {{jobs}} WHERE phase = '{}' AND queue = :queue AND priority = {})"
 
 _LANES = Sql("SELECT phase, queue, priority, MIN(due_at) FROM {jobs} GROUP BY phase, queue, priority")

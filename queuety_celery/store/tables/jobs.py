@@ -23,8 +23,10 @@ from ..db.sql import SECOND, Rows, Sql, micros
 from ..db.transaction import BacklogHint, Hint, Row, Statement, Transaction
 
 # A job's slot says what it is for. Items and branches count up from 0, and wake jobs, of which any
-# number may be waiting, lie at random below these three.
+# number may be waiting, lie at random below these three. Cancels lie below all, to be found by their key.
 CALL, TIMER, DEADLINE = -1, -2, -3
+_WAKE_SLOTS = 2**52
+_LOWEST_WAKE = DEADLINE - _WAKE_SLOTS
 
 Key = tuple[int, int]
 Phase = Literal["timed", "hinted", "leased", "parked", "limited"]
@@ -49,6 +51,9 @@ class Role(StrEnum):
     CANCEL_ALL = "cancel_all"
     RETRY = "retry"
     REPORT = "report"  # Shows the host app a final failure that no traced attempt raised.
+
+
+CANCELS = (Role.CANCEL, Role.CANCEL_ALL)
 
 
 @dataclass(slots=True)
@@ -125,6 +130,9 @@ _HOLDER_STATUS = Sql(
 _DELETE_UNLEASED = Sql(f"DELETE FROM {{jobs}} WHERE {JOB} AND token IS NULL")
 _PARKED = Sql(f"SELECT {COLUMNS} FROM {{jobs}} WHERE workflow_id = :workflow_id AND phase = 'parked'")
 _HAS_WAKE = Sql(f"SELECT 1 FROM {{jobs}} WHERE workflow_id = :workflow_id AND slot < {DEADLINE} LIMIT 1")
+_CANCELS = Sql(
+    f"SELECT workflow_id, role FROM {{jobs}} {{by_key}} WHERE workflow_id IN [ids] AND slot < {_LOWEST_WAKE}"
+)
 _CALL_UP = Sql(f"""
     UPDATE {{jobs}} SET phase = :phase, due_at = :due_at, resends = 0, hinted_at = {{now}}
     WHERE {JOB} AND step_seq = :step_seq AND phase IN ('limited', 'timed', 'hinted') AND reason = 'limit'
@@ -143,8 +151,8 @@ def decode(row: Row) -> Job:
     )
 
 
-def wake_slot() -> int:
-    return DEADLINE - 1 - secrets.randbits(52)
+def wake_slot(role: Role = Role.WAKE) -> int:
+    return (_LOWEST_WAKE if role in CANCELS else DEADLINE) - 1 - secrets.randbelow(_WAKE_SLOTS)
 
 
 def put(tx: Transaction, job: Job, phase: Phase, lease: float = 0) -> None:
@@ -265,6 +273,11 @@ def unpark(tx: Transaction, workflow_id: int) -> None:
 
 def has_wake(tx: Transaction, workflow_id: int) -> bool:
     return bool(tx.rows(_HAS_WAKE, workflow_id=workflow_id))
+
+
+def read_cancels(tx: Transaction, workflow_ids: Collection[int]) -> Statement:
+    """Its rows are (workflow_id, role), for each cancel that has not been carried out."""
+    return tx.run(_CANCELS, ids=workflow_ids)
 
 
 def live(tx: Transaction, workflow_id: int, limit: int = 2**31) -> list[Live]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ..db.sql import Rows, Sql
-from ..db.transaction import Transaction
+from ..db.transaction import Statement, Transaction
 
 
 class Link(NamedTuple):
@@ -25,6 +25,7 @@ _UPDATE = Sql("""
 _CLEAR = Sql("DELETE FROM {links} WHERE workflow_id = :workflow_id")
 _DELETE = Sql(_CLEAR.text + " AND target_id = :target_id")
 _ANY_OPEN = Sql("SELECT 1 FROM {links} WHERE workflow_id = :workflow_id AND seen IS NULL LIMIT 1")
+_TO = Sql("SELECT target_id, workflow_id FROM {links} WHERE target_id IN [ids]")
 _WAITERS = Sql("SELECT target_id, workflow_id, queue, priority FROM {links} WHERE target_id IN [ids]")
 
 
@@ -60,6 +61,11 @@ def delete(tx: Transaction, workflow_id: int, target_id: int) -> None:
 
 def clear(tx: Transaction, workflow_id: int) -> None:
     tx.run(_CLEAR, workflow_id=workflow_id)
+
+
+def read_to(tx: Transaction, target_ids: Iterable[int]) -> Statement:
+    """Its rows are (target, waiter)."""
+    return tx.run(_TO, ids=target_ids)
 
 
 def waiters(tx: Transaction, target_ids: Iterable[int]) -> Iterator[tuple[int, int, str, int]]:

@@ -49,6 +49,8 @@ class Workflow(msgspec.Struct, omit_defaults=True, kw_only=True):
     bound: bool = False
     idempotency_key: str | None = None
     parent_id: int | None = None
+    ancestors: list[int] = []  # Its parent first.
+    owners: int = 0  # So many of them have it as a part of a step, or as a part of such a part.
     forked_from: int | None = None
 
     position: int = 0
@@ -74,7 +76,7 @@ class Workflow(msgspec.Struct, omit_defaults=True, kw_only=True):
     answered: bool = False
     loops: dict[int, tuple[int, int]] = {}  # A repeat's position: its target, and the passes so far.
     groups: dict[str, tuple[int, int, int, int]] = {}  # The parent, first id, last id and size.
-    written: KeyList | None = None  # Kept only for a parent that is going to merge them.
+    written: KeyList | None = None  # Kept only by a child, for its parent.
     payload_keys: KeyList = []  # These two are kept only for pruning.
     recent_keys: list[KeyList] = []
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from ...definition.model import Step
 from ...definition.options import DEFAULT_ATTEMPTS, Options
 from ...definition.registry import Handler
+from ...engine.cancels import PendingCancels
 from ...engine.core import Engine
 from ...engine.snapshot import Snapshot
 from ...errors import PermanentError, UnstorableValue
@@ -44,7 +45,7 @@ class Running:
     @property
     def in_branch(self) -> bool:
         """Whether the workflow is a part of another, which goes on when it ends."""
-        return self.snapshot.workflow.written is not None
+        return self.snapshot.workflow.owners > 0
 
     @property
     def last_attempt(self) -> bool:
@@ -57,13 +58,18 @@ class Running:
 
     @property
     def unwanted(self) -> bool:
-        """Whether it has lost its job, or its workflow was cancelled."""
+        """Whether it has lost its job, or a cancel covers its workflow."""
         if not self._unwanted and time.monotonic() - self._checked_at > _CANCEL_CHECK_SECONDS:
-            status = self.engine.database.read(lambda tx: jobs.holder_status(tx, self.job), patience=FOR_EVER)
-            cleaning_up = self.snapshot.workflow.outcome is not None
-            self._unwanted = status is None or (status == WorkflowStatus.CANCELLED and not cleaning_up)
+            self._unwanted = self.engine.database.read(self._read_unwanted, patience=FOR_EVER)
             self._checked_at = time.monotonic()
         return self._unwanted
+
+    def _read_unwanted(self, tx: Transaction) -> bool:
+        if self.snapshot.workflow.outcome:  # This is its cleanup.
+            return jobs.holder_status(tx, self.job) is None
+        # The status last, since a pending cancel may be carried out between the two reads.
+        pending = PendingCancels(tx, [self.snapshot.workflow])
+        return jobs.holder_status(tx, self.job) in (None, WorkflowStatus.CANCELLED) or bool(pending.covered())
 
     def write(self, work: Callable[[Transaction], None]) -> bool:
         """Commit fenced work in mid-attempt. Returns False if the lease is gone."""

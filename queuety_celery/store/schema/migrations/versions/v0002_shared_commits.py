@@ -1,10 +1,11 @@
-"""State in layers, headers, and jobs that are leased in sets.
+"""State in layers, headers, ancestors, and jobs that are leased in sets.
 
 MySQL commits each DDL statement, so every change here first checks whether an interrupted run has made it.
 Each table that version 0001 writes first, or reads a state from, gets a column renamed. So its code fails
 before it can change or misread anything.
 """
 
+import functools
 import json
 from typing import Any
 
@@ -30,6 +31,7 @@ _RENAMED = {
     "joins": {"held": "to_retry"},
 }
 _IDS_AT_A_TIME = 5_000
+_WAKE_SLOTS = 2**52  # Cancels shared these with wake jobs, and now lie below them.
 
 
 def upgrade(prefix: str) -> None:
@@ -57,6 +59,11 @@ def upgrade(prefix: str) -> None:
     tables.create("compatible", _key("version", Word(32)))
     _move_large_values(tables)
     _catch_up_leased_steps(tables)
+    _record_ancestors(tables)
+    tables.run(f"""
+        UPDATE {{jobs}} SET slot = slot - {_WAKE_SLOTS}
+        WHERE role IN ('cancel', 'cancel_all') AND slot >= {-3 - _WAKE_SLOTS}
+    """)
     tables.run("UPDATE {jobs} SET role = 'wake' WHERE role = 'look'")
     tables.run("UPDATE {jobs} SET phase = 'limited' WHERE phase = 'held'")
     tables.run("UPDATE {tickets} SET kind = 'waiting' WHERE kind = 'held'")
@@ -134,6 +141,35 @@ def _move_large_values(tables: _Tables) -> None:
         )
         tables.checkpoint()
     tables.run("ALTER TABLE {workflows} DROP COLUMN bound")
+
+
+def _record_ancestors(tables: _Tables) -> None:
+    """Of each child that may still run. In version 0001, only a part of a step kept what it had `written`."""
+
+    @functools.lru_cache(maxsize=1_000)
+    def lineage(workflow_id: int) -> tuple[list[int], int]:
+        row = tables.run("SELECT parent_id, record FROM {workflows} WHERE id = :id", id=workflow_id).first()
+        if not (row and row.parent_id):
+            return [], 0
+        ancestors, owners = lineage(row.parent_id)
+        return [row.parent_id, *ancestors], owners + 1 if "written" in json.loads(row.record) else 0
+
+    after = 0
+    while children := tables.run(
+        f"""
+        SELECT id, record FROM {{workflows}}
+        WHERE id > :after AND parent_id IS NOT NULL AND status NOT IN ('completed', 'cancelled')
+        ORDER BY id LIMIT {_IDS_AT_A_TIME}
+        """,
+        after=after,
+    ).all():
+        for after, stored in children:
+            ancestors, owners = lineage(after)
+            record = json.dumps(
+                json.loads(stored) | {"ancestors": ancestors, "owners": owners}, separators=(",", ":")
+            )
+            tables.run("UPDATE {workflows} SET record = :record WHERE id = :id", record=record, id=after)
+        tables.checkpoint()
 
 
 def _catch_up_leased_steps(tables: _Tables) -> None:

@@ -1,0 +1,194 @@
+"""Once a cancel has committed, no handler starts in any workflow that it covers."""
+
+from datetime import timedelta
+
+import pytest
+
+from queuety_celery import PermanentError, RetryLater, current_step, step
+from tests.support import ledger
+
+ORDERS = {"orders": list(range(30)), "shops": [0, 1]}
+during = {}  # What the test does inside the payment with that number.
+
+
+@pytest.fixture(autouse=True)
+def _nothing_during_payments():
+    during.clear()
+
+
+@step
+def pay(state):
+    if act := during.pop(ledger.count("pay") + 1, None):
+        act()
+    ledger.record("pay", cancelled=current_step().cancelled)
+
+
+@step
+def refund(state):
+    ledger.record("refund")
+
+
+@step
+def note(state):
+    ledger.record()
+
+
+@step
+def decline(state):
+    raise PermanentError("Declined")
+
+
+@step
+def never(state):
+    raise RetryLater(600)
+
+
+@pytest.fixture
+def payment(queuety):
+    return queuety.workflow("payment").then(pay).compensate_with(refund)
+
+
+def nested(queuety, payment, shape):
+    payments = queuety.workflow("payments").for_each("orders", payment)
+    return {
+        "children": payments,
+        "grandchildren": queuety.workflow("shops").for_each("shops", payments),
+        "four levels": queuety.workflow("top").run_workflow(
+            queuety.workflow("branches").parallel([queuety.workflow("one").run_workflow(payments)])
+        ),
+    }[shape]
+
+
+def who(label):
+    return [entry.workflow_id for entry in ledger.entries(label)]
+
+
+def statuses(queuety, name):
+    return {status.value: n for status, n in queuety.count_workflows(name=name).items() if n}
+
+
+SHAPES = pytest.mark.parametrize("shape", ["children", "grandchildren", "four levels"])
+
+
+@SHAPES
+def test_a_cancel_stops_the_payments_and_the_running_one_sees_it_and_is_refunded(queuety, payment, shape):
+    workflow_id = nested(queuety, payment, shape).dispatch(ORDERS)
+    during[3] = lambda: queuety.cancel_workflow(workflow_id)
+
+    queuety.run_until_idle()
+
+    assert [entry.cancelled for entry in ledger.entries("pay")] == [False, False, True]
+    assert who("refund") == who("pay")[2:]
+    assert statuses(queuety, "payment").keys() == {"completed", "cancelled"}
+    status = queuety.workflow_status(workflow_id)
+    assert (status.status, status.cleanup) == ("cancelled", "done")
+
+
+@SHAPES
+def test_a_cancel_while_no_worker_runs_lets_no_payment_start(queuety, advance, shape):
+    payment = queuety.workflow("payment").delay(60).then(pay)
+    workflow_id = nested(queuety, payment, shape).dispatch(ORDERS)
+    queuety.run_until_idle()
+    queuety._engine.database.dialect.offset += 61 * 10**6  # The timers are due, and so ahead of the cancels.
+
+    queuety.cancel_workflow(workflow_id)
+    queuety.run_until_idle()
+
+    assert ledger.count("pay") == 0
+    assert statuses(queuety, "payment").keys() == {"cancelled"}
+
+
+def test_a_covered_child_takes_no_further_step_and_starts_no_workflow(queuety, payment):
+    child = payment.start_workflows("shops", queuety.workflow("mail").then(note)).then(note)
+    workflow_id = nested(queuety, child, "four levels").dispatch(ORDERS)
+    during[1] = lambda: queuety.cancel_workflow(workflow_id)
+
+    queuety.run_until_idle()
+
+    assert ledger.labels() == ["pay", "refund"]
+    assert statuses(queuety, "mail") == {}
+
+
+@pytest.mark.parametrize(("cascade", "paid"), [(True, 3), (False, 60)])
+def test_only_a_cascade_stops_the_workflows_that_a_child_has_started(queuety, payment, cascade, paid):
+    starter = queuety.workflow("starter").start_workflows("orders", payment).then(never)
+    workflow_id = queuety.workflow("top").for_each("shops", starter).dispatch(ORDERS)
+    during[3] = lambda: queuety.cancel_workflow(workflow_id, cascade=cascade)
+
+    queuety.run_until_idle()
+
+    assert (ledger.count("pay"), ledger.count("refund")) == (paid, cascade)
+
+
+def test_a_cascade_passes_through_a_workflow_that_has_completed(queuety, payment):
+    starter = queuety.workflow("starter").start_workflows("orders", payment)
+    workflow_id = queuety.workflow("top").start_workflows("shops", starter).then(never).dispatch(ORDERS)
+    during[3] = lambda: queuety.cancel_workflow(workflow_id, cascade=True)
+
+    queuety.run_until_idle()
+
+    assert (ledger.count("pay"), ledger.count("refund")) == (3, 1)
+
+
+def test_a_cancel_spares_a_child_that_was_retried_after_its_step_had_gone_on(queuety, run):
+    child = queuety.workflow("review").wait_for_approval().then(pay)
+    middle = queuety.workflow("middle").for_each("shops", child, mode="all_settled").then(never)
+    workflow_id = run(queuety.workflow("top").run_workflow(middle), {"shops": [0]}).workflow_id
+    [review] = queuety.list_workflows(name="review")
+    queuety.reject_workflow(review.workflow_id)
+    queuety.run_until_idle()
+    queuety.retry_workflow(review.workflow_id)
+    queuety.signal(review.workflow_id, "approved")
+
+    queuety.cancel_workflow(workflow_id)
+    queuety.run_until_idle()
+
+    assert queuety.workflow_status(review.workflow_id).status == "completed"
+
+
+@SHAPES
+def test_a_deadline_stops_the_children_of_a_workflow_that_compensates(queuety, payment, shape):
+    workflow = nested(queuety, payment, shape).compensate_on_failure().must_complete_within(60)
+    workflow_id = workflow.dispatch(ORDERS)
+    dialect = queuety._engine.database.dialect
+    during[3] = lambda: setattr(
+        dialect, "offset", dialect.offset + timedelta(minutes=2) // timedelta.resolution
+    )
+
+    queuety.run_until_idle()
+
+    status = queuety.workflow_status(workflow_id)
+    assert (status.error.type, status.cleanup) == ("GuardrailExceeded", "done")
+    assert ledger.count("pay") == 3
+
+
+@SHAPES
+def test_a_failure_stops_the_children_of_a_workflow_that_compensates(queuety, payment, shape):
+    workflow_id = nested(queuety, payment, shape).compensate_on_failure().dispatch(ORDERS)
+    during[3] = lambda: decline({})
+
+    queuety.run_until_idle()
+
+    status = queuety.workflow_status(workflow_id)
+    assert (status.status, status.cleanup) == ("failed", "done")
+    assert ledger.count("pay") == 2
+
+
+def test_a_failure_stops_what_is_still_running_under_a_child_with_nothing_to_undo(queuety):
+    payments = queuety.workflow("payments").for_each("orders", queuety.workflow("payment").then(pay))
+    middle = queuety.workflow("middle").run_workflow(payments)
+    workflow = queuety.workflow("top").then(note).compensate_with(refund).run_workflow(middle)
+    workflow.compensate_on_failure().dispatch(ORDERS)
+    during[3] = lambda: decline({})
+
+    queuety.run_until_idle()
+
+    assert ledger.labels() == ["note", "pay", "pay", "refund"]
+
+
+@pytest.mark.parametrize(("mode", "quorum"), [("first_success", None), ("quorum", 3)])
+def test_a_quorum_stops_the_other_children(queuety, run, payment, mode, quorum):
+    status = run(queuety.workflow("payments").for_each("orders", payment, mode=mode, quorum=quorum), ORDERS)
+
+    assert status.status == "completed"
+    assert ledger.labels() == ["pay"] * (quorum or 1)
