@@ -52,15 +52,16 @@ def start_children(
     """Start a child for each of `own`. Their payloads must have passed `check_payloads`."""
     parent = transition.workflow
 
-    def child(payload: Payload) -> tuple[Workflow, Payload]:
-        workflow = new_workflow(definition, payload)
+    def child(extra: Payload) -> tuple[Workflow, Payload]:
+        workflow = new_workflow(definition, payload := shared | extra)
         workflow.parent_id, workflow.ancestors = parent.id, [parent.id, *parent.ancestors]
-        workflow.owners, workflow.written = parent.owners + 1 if owned else 0, []
+        # A started workflow's item counts as its own, as opposed to what it inherits.
+        workflow.owners, workflow.written = (parent.owners + 1, []) if owned else (0, [*extra])
         return workflow, payload
 
     tx = transition.tx
     headers = constants.headers(tx, parent.id)
-    return start(transition.engine, tx, definition, (child(shared | extra) for extra in own), headers)
+    return start(transition.engine, tx, definition, map(child, own), headers)
 
 
 def add_links(transition: Transition, new: Sequence[Link], stops: Sequence[Definition] = ()) -> None:

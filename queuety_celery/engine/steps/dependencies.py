@@ -13,10 +13,10 @@ from ...definition.model import WorkflowWait
 from ...definition.options import WaitMode
 from ...errors import DependencyFailed, StepError
 from ...store.db.transaction import Transaction
-from ...store.tables import joins, links, workflows
+from ...store.tables import joins, key_lists, links, workflows
 from ...store.tables.joins import Tally
 from ...store.tables.links import Link
-from ...store.tables.workflows import Standing, Waiting, WorkflowStatus
+from ...store.tables.workflows import Listed, Standing, Waiting, WorkflowStatus
 from ..outcomes import Done, Event, Outcome, Wait
 from ..quorum import Quorum
 from ..snapshot import Snapshot
@@ -142,6 +142,28 @@ def _tally_decides(step: WorkflowWait, transition: Transition, subject: int | No
     return Quorum.of(step.mode, step.quorum, tally.total).verdict(tally.succeeded, tally.failed) is not None
 
 
+def _taken_from(
+    other: Listed, step: WorkflowWait, transition: Transition, count: int
+) -> dict[str, codec.Json]:
+    """The state of one of `count` workflows, less what a child has only inherited and must not hand back."""
+    state: dict[str, codec.Json] = codec.loads(other.state or "{}")
+    waiter, child = transition.workflow, other.workflow
+    if child.parent_id != waiter.id or child.written is None:
+        return state
+    own = set(key_lists.expanded(transition.tx, child.id, child.written))
+    if step.result_key is None:  # An inherited value would undo what the parent or a sibling has written.
+        return {key: value for key, value in state.items() if key in own}
+    if waiter.started_workflows <= count:
+        return state
+    # Earlier results would multiply with each round: under a wait's key, or wherever a handler has put them.
+    results = {each.result_key for each in transition.definition.steps if isinstance(each, WorkflowWait)}
+    return {
+        key: value
+        for key, value in state.items()
+        if key in own or not (key in results or f"{codec.dumps(key)}:" in codec.dumps(value))
+    }
+
+
 def _output(step: WorkflowWait, transition: Transition, ids: Sequence[int]) -> dict[str, codec.Json]:
     output: dict[str, codec.Json] = {}
     size = 0
@@ -151,9 +173,9 @@ def _output(step: WorkflowWait, transition: Transition, ids: Sequence[int]) -> d
         for workflow_id in batch:
             if workflow_id not in states:
                 raise StepError(f"Workflow {workflow_id} was purged just as this step began to wait for it.")
-            text = states[workflow_id].state or "{}"
-            output |= {str(workflow_id): codec.loads(text)} if step.result_key else codec.loads(text)
-            size += len(text)
+            state = _taken_from(states[workflow_id], step, transition, len(ids))
+            output |= {str(workflow_id): state} if step.result_key else state
+            size += len(codec.dumps(state))
         if step.result_key and size > transition.state_limit:
             transition.check_state_size(size)  # Fail now, rather than read the rest.
     if step.result_key is None:
