@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
+from itertools import islice
 from typing import Literal
 
 import click
@@ -91,6 +92,7 @@ def _examine(application: Application, max_wait: float, reply_timeout: float) ->
         if app:
             yield _reconciler(health, queuety.settings)
         yield from _jobs(health, max_wait)
+        yield from _definitions(health)
         yield _cleanups(health)
         queues |= {backlog.queue for backlog in health.backlogs}
     if app is None:
@@ -146,6 +148,11 @@ def _jobs(health: Health, max_wait: float) -> Iterator[Finding]:
         yield Finding("handlers", "failed", f"Jobs wait for a worker that knows {name}", fix)
     if not health.unknown_handlers:
         yield Finding("handlers", "ok", "No job waits for an unknown handler")
+
+
+def _definitions(health: Health) -> Iterator[Finding]:
+    for workflow_id, problem in islice(health.definition_errors.items(), 10):
+        yield Finding("definitions", "failed", problem, f"Or end it with `queuety cancel {workflow_id}`.")
 
 
 def _cleanups(health: Health) -> Finding:

@@ -151,6 +151,7 @@ def export(application: Application, workflow_id: str) -> None:
 
 def _listed(workflow: WorkflowSummary) -> tuple[str | Text, ...]:
     started = workflow.created_at
+    step = "(definition unreadable)" if workflow.definition_error else workflow.current_step_name or ""
     error = f": {shortened(str(workflow.error), 80)}" if workflow.error else ""
     cleanup = f" (cleanup {workflow.cleanup})" if workflow.cleanup in ("running", "failed") else ""
     return (
@@ -158,7 +159,7 @@ def _listed(workflow: WorkflowSummary) -> tuple[str | Text, ...]:
         workflow.name,
         coloured(workflow.status),
         relative(started) if out.is_terminal else started.isoformat(timespec="seconds"),
-        f"{workflow.current_step_name or ''}{error}{cleanup}",
+        f"{step}{error}{cleanup}",
     )
 
 

@@ -113,7 +113,7 @@ def _steps(seen: Sighting, most: int) -> Iterator[Text]:
     steps, workflow = seen.outline.steps, seen.workflow
     first = seen.outline.around(most).start
     shown = steps[first : first + most]
-    width = min(32, max(cell_len(visible(step.name)) for step in shown))
+    width = min(32, max((cell_len(visible(step.name)) for step in shown), default=0))
     if first:
         yield line((f"    ... {plural(first, 'earlier step')}", "dim"))
     for position, step in enumerate(shown, first):
@@ -168,6 +168,8 @@ def _awaited(workflow: WorkflowState) -> str:
 
 def _reasons(seen: Sighting, full: bool) -> Iterator[Text]:
     workflow, details = seen.workflow, seen.workflow.wait_details
+    if workflow.definition_error:
+        yield _field("Problem", (workflow.definition_error, "red"))
     if workflow.wait_type:
         yield _field("Waits for", (_awaited(workflow), "yellow"))
         for label, key in (("Has", "matched"), ("Failed", "failed")):

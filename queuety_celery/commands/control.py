@@ -12,7 +12,7 @@ def steer(engine: Engine, workflow_id: int, command: Command, *, cascade: bool =
     """Returns False if the workflow was already where the command leads."""
 
     def change(tx: Transaction) -> bool:
-        transition = Transition.lock(engine, tx, workflow_id)
+        transition = Transition.lock(engine, tx, workflow_id, strict=command is control.RETRY)
         workflow = transition.workflow
         if applies := command.applies_to(workflow.status, workflow.cleanup):
             command.carry_out(transition)

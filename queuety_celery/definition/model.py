@@ -380,6 +380,13 @@ class Definition(Description, frozen=True, dict=True, tag_field="kind", tag="wor
         return msgspec.convert(document, cls)
 
 
+class Unreadable(Definition, frozen=True, kw_only=True, tag="unreadable"):
+    """Stands in, with no steps, for a stored definition that this process cannot read."""
+
+    problem: str
+    newer: bool = False  # A newer release has stored it, and so can read it.
+
+
 def _distinct(uses: list[HandlerUse]) -> list[HandlerUse]:
     """One use for each set of options: a canvas may call one task thousands of times."""
     return list({(use.ref.name, use.ref.options, use.definition.defaults): use for use in uses}.values())

@@ -2,12 +2,13 @@
 
 import msgspec
 
-from ..errors import Failure
+from ..definition.model import Unreadable
+from ..errors import ConfigurationError, Failure
 from ..store.tables import history, jobs
-from ..store.tables.jobs import CALL, DEADLINE
+from ..store.tables.jobs import CALL, DEADLINE, Role
 from ..store.tables.workflows import WorkflowStatus
 from . import cleanup
-from .steps import kind_of
+from .steps import kind_of, owned
 from .transition import Transition
 
 
@@ -20,13 +21,15 @@ def complete(transition: Transition) -> None:
 
 def end(transition: Transition, outcome: WorkflowStatus, failure: Failure | None = None) -> None:
     """Fail or cancel. A cancel may follow a failure, whose cleanup then goes on."""
-    workflow = transition.workflow
+    workflow, definition = transition.workflow, transition.definition
     workflow.outcome, workflow.error = outcome, failure or workflow.error
     transition.log(history.Event(outcome.value), {"error": msgspec.to_builtins(failure)} if failure else None)
-    if transition.ended_for_good:
+    if isinstance(definition, Unreadable):
+        owned.cancel_all(transition)
+    elif transition.ended_for_good:
         kind_of(transition.step).stop(transition.step, transition)
     if workflow.cleanup == "running" or workflow.half_undone:
-        return
+        return None
     workflow.cleanup_error = None  # A broken on_failure must not keep a cancel from undoing the steps.
     for job in jobs.live(transition.tx, workflow.id):
         if job.slot < CALL:
@@ -35,7 +38,14 @@ def end(transition: Transition, outcome: WorkflowStatus, failure: Failure | None
             jobs.delete_unless_leased(transition.tx, workflow.id, job.slot)
     unpause(transition)
     workflow.cleanup, workflow.hook_failed = "draining", False
-    wind_down(transition)
+    if not isinstance(definition, Unreadable):
+        return wind_down(transition)
+    # There may be steps to undo. As a failed cleanup this is seen, and a retry goes on with it.
+    workflow.cleanup, workflow.cleanup_error = (
+        "failed",
+        Failure(ConfigurationError.__name__, definition.problem),
+    )
+    return transition.wake(Role.RETRY) if definition.newer else None
 
 
 def wind_down(transition: Transition) -> None:

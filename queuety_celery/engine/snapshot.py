@@ -25,16 +25,20 @@ class Snapshot:
     finished_at: int | None = None
 
     @classmethod
-    def of(cls, engine: Engine, tx: Transaction, loaded: Loaded) -> Snapshot:
+    def of(cls, engine: Engine, tx: Transaction, loaded: Loaded, *, strict: bool = True) -> Snapshot:
         workflow, revision, finished_at, state = loaded
         text = None if state.layer_bytes else state.patch
-        return cls(workflow, engine.definitions.of(tx, workflow), text, state, revision, finished_at)
+        return cls(
+            workflow, engine.definitions.of(tx, workflow, strict=strict), text, state, revision, finished_at
+        )
 
     @classmethod
-    def load(cls, engine: Engine, tx: Transaction, workflow_id: int, *, lock: bool = False) -> Snapshot:
+    def load(
+        cls, engine: Engine, tx: Transaction, workflow_id: int, *, lock: bool = False, strict: bool = True
+    ) -> Snapshot:
         if not (loaded := workflows.load(tx, workflow_id, lock=lock)):
             raise not_found(workflow_id)
-        return cls.of(engine, tx, loaded)
+        return cls.of(engine, tx, loaded, strict=strict)
 
     def read_state(self, tx: Transaction) -> str:
         """It may be a later revision's. Then the boundary sees that this snapshot is stale, and drops it."""

@@ -42,8 +42,8 @@ class Transition:
         self._patches: list[str] = []
 
     @classmethod
-    def lock(cls, engine: Engine, tx: Transaction, workflow_id: int) -> Transition:
-        return cls(engine, tx, Snapshot.load(engine, tx, workflow_id, lock=True))
+    def lock(cls, engine: Engine, tx: Transaction, workflow_id: int, *, strict: bool = True) -> Transition:
+        return cls(engine, tx, Snapshot.load(engine, tx, workflow_id, lock=True, strict=strict))
 
     def save(self) -> bool:
         """Write the workflow, if it has changed. Returns whether those that wait for it must hear of that."""

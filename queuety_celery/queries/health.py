@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
+from ..definition.model import Unreadable
 from ..engine.core import Engine
 from ..store.db.sql import micros
 from ..store.db.transaction import Transaction
-from ..store.tables import reconciler_runs, stats
+from ..store.tables import listing, reconciler_runs, stats
 from ..store.tables.stats import Backlog
 from .status import status
 
@@ -18,19 +19,26 @@ class Health:
     reconciler_age: float | None  # Seconds since its last pass.
     reconciled_by_beat: bool
     unknown_handlers: list[str]
+    definition_errors: dict[int, str]  # By the id of an unfinished workflow that has it.
     failed_cleanups: list[int]  # Their workflows' ids, newest first.
 
 
 def health(engine: Engine, tx: Transaction) -> Health:
     last = reconciler_runs.last(tx)
     stranded = stats.left_for_other_workers(tx, micros(2 * engine.settings.reconcile_seconds + 60))
-    workflows = [status(engine, tx, workflow_id) for workflow_id in stranded]
+    errors = {
+        found.workflow.id: definition.problem
+        for found in listing.by_id(tx, stranded | stats.one_of_each_definition(tx))
+        if isinstance(definition := engine.definitions.of(tx, found.workflow, strict=False), Unreadable)
+    }
+    workflows = [status(engine, tx, workflow_id) for workflow_id in stranded - errors.keys()]
     return Health(
         database=engine.database.address,
         server=stats.server_variables(tx),
         backlogs=stats.backlogs(tx),
         reconciler_age=last.age if last else None,
         reconciled_by_beat=bool(last and last.by_beat),
+        definition_errors=errors,
         failed_cleanups=stats.failed_cleanups(tx),
         unknown_handlers=sorted(
             {name for each in workflows if each.wait_type == "handler" for name in each.waiting_for}

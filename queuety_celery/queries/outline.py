@@ -63,7 +63,7 @@ def of_definition(definition: Definition) -> Outline:
 
 
 def of_workflow(engine: Engine, tx: Transaction, workflow_id: int) -> Outline:
-    workflow, snapshot = status(engine, tx, workflow_id), Snapshot.load(engine, tx, workflow_id)
+    workflow, snapshot = status(engine, tx, workflow_id), Snapshot.load(engine, tx, workflow_id, strict=False)
     counts = history.counts_by_step(tx, workflow_id)
     steps = []
     for position, step in enumerate(of_definition(snapshot.definition).steps):
@@ -97,6 +97,8 @@ def _actions(workflow: WorkflowState, snapshot: Snapshot) -> tuple[str, ...]:
     actions = [
         name for name, command in _COMMANDS.items() if command.applies_to(workflow.status, workflow.cleanup)
     ]
+    if workflow.definition_error:
+        return tuple(action for action in actions if action != "retry")
     if "retry" in actions and control.why_not_retry(snapshot.workflow, snapshot.definition):
         actions.remove("retry")
     if workflow.wait_type == "signal":

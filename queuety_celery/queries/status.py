@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from .. import codec
-from ..definition.model import Definition
+from ..definition.model import Definition, Unreadable
 from ..engine import cleanup
 from ..engine.core import Engine
 from ..engine.snapshot import Snapshot, not_found
@@ -38,6 +38,7 @@ class WorkflowSummary:
     forked_from: int | None
     definition_version: str | None
     definition_hash: str
+    definition_error: str | None  # Why this process cannot read the definition. It then shows no steps.
     idempotency_key: str | None
     created_at: datetime
     finished_at: datetime | None
@@ -64,7 +65,7 @@ class WorkflowState(WorkflowSummary):
 def status(engine: Engine, tx: Transaction, workflow_id: int) -> WorkflowState:
     if not (found := workflows.whole(tx, [workflow_id]).get(workflow_id)):
         raise not_found(workflow_id)
-    snapshot = Snapshot(found.workflow, engine.definitions.of(tx, found.workflow), found.state)
+    snapshot = Snapshot(found.workflow, engine.definitions.of(tx, found.workflow, strict=False), found.state)
     return WorkflowState(
         **summary(found, snapshot.definition),
         **_activity(snapshot, tx),
@@ -75,7 +76,7 @@ def status(engine: Engine, tx: Transaction, workflow_id: int) -> WorkflowState:
 
 def summaries(engine: Engine, tx: Transaction, **filters: Any) -> list[WorkflowSummary]:
     return [
-        WorkflowSummary(**summary(found, engine.definitions.of(tx, found.workflow)))
+        WorkflowSummary(**summary(found, engine.definitions.of(tx, found.workflow, strict=False)))
         for found in listing.find(tx, **filters)
     ]
 
@@ -96,6 +97,7 @@ def summary(found: Listed, definition: Definition) -> dict[str, Any]:
         "forked_from": workflow.forked_from,
         "definition_version": definition.version,
         "definition_hash": workflow.definition,
+        "definition_error": definition.problem if isinstance(definition, Unreadable) else None,
         "idempotency_key": workflow.idempotency_key,
         "created_at": moment(found.created_at),
         "finished_at": moment(found.finished_at) if found.finished_at else None,
@@ -112,6 +114,8 @@ def _activity(snapshot: Snapshot, tx: Transaction) -> dict[str, Any]:
     """What the current step is doing, or waiting for."""
     workflow = snapshot.workflow
     if not workflow.entered or workflow.outcome in (WorkflowStatus.COMPLETED, WorkflowStatus.CANCELLED):
+        return {}
+    if isinstance(snapshot.definition, Unreadable):
         return {}
     step = snapshot.definition.steps[workflow.position]
     fields = kind_of(step).describe(step, snapshot, tx)

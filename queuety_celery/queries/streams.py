@@ -110,5 +110,5 @@ class Reader:
 
 
 def tail(engine: Engine, tx: Transaction, workflow_id: int, count: int) -> list[Chunk]:
-    Snapshot.load(engine, tx, workflow_id)  # An unknown id is an error, not an empty stream.
+    Snapshot.load(engine, tx, workflow_id, strict=False)  # An unknown id is an error, not an empty stream.
     return chunks.tail(tx, workflow_id, count)

@@ -40,7 +40,7 @@ class TimelineEntry:
 def timeline(
     engine: Engine, tx: Transaction, workflow_id: int, after: int, limit: int, newest_first: bool
 ) -> list[TimelineEntry]:
-    definition = Snapshot.load(engine, tx, workflow_id).definition
+    definition = Snapshot.load(engine, tx, workflow_id, strict=False).definition
     entries: list[Entry] = []
     while len(entries) < limit and (
         page := history.page(
@@ -61,7 +61,7 @@ def export(engine: Engine, tx: Transaction, workflow_id: int) -> dict[str, Any]:
     """Values are in their stored form: what JSON has no type for carries kombu's type tags."""
     if not (found := workflows.whole(tx, [workflow_id]).get(workflow_id)):
         raise not_found(workflow_id)
-    definition = engine.definitions.of(tx, found.workflow)
+    definition = engine.definitions.of(tx, found.workflow, strict=False)
     entries = [
         _entry(definition, each, each.data and codec.loads(each.data))
         for each in history.scan(tx, workflow_id)
@@ -81,6 +81,10 @@ def export(engine: Engine, tx: Transaction, workflow_id: int) -> dict[str, Any]:
         "history": entries,
         "streams": streams,
     }
+    if document["definition_error"]:
+        document["definition"] = None
+    else:
+        del document["definition_error"]
     # Through text, so that enums and tuples become what json.loads would give back.
     exported: dict[str, Any] = codec.loads(codec.dumps(msgspec.to_builtins(document)))
     return exported

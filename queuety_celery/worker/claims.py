@@ -11,6 +11,7 @@ from functools import partial
 from operator import itemgetter
 from typing import NamedTuple
 
+from ..definition.model import Unreadable
 from ..definition.options import RANKS
 from ..engine import calls
 from ..engine.cancels import PendingCancels
@@ -23,6 +24,7 @@ from ..store.db.transaction import AnyHint, BacklogHint, Hint, Row, Statement, T
 from ..store.tables import due_jobs, jobs, purging, workflows
 from ..store.tables.due_jobs import Lane
 from ..store.tables.jobs import Job, Role
+from ..store.tables.workflows import Workflow
 from .sets import SET_SECONDS, Claim, JobSet
 
 log = logging.getLogger("queuety_celery")
@@ -176,8 +178,12 @@ class Claimer:
             return self._bounce(tx, job, f"does not know jobs of the kind {job.role!r}", "Upgrade it.")
         try:
             if job.workflow_id not in snapshots:
-                snapshots[job.workflow_id] = Snapshot.of(self._engine, tx, workflows.decode_row(row))
-            claim = Claim(self._engine, job, snapshots[job.workflow_id], headers=row[-2])
+                loaded = workflows.decode_row(row)
+                snapshots[job.workflow_id] = Snapshot.of(self._engine, tx, loaded, strict=False)
+            definition = (snapshot := snapshots[job.workflow_id]).definition
+            if isinstance(definition, Unreadable) and (definition.newer or job.role not in jobs.CANCELS):
+                return self._put_aside(tx, job, snapshot.workflow, definition)
+            claim = Claim(self._engine, job, snapshot, headers=row[-2])
         except Exception as error:  # Raised from here, it would fail every claim that comes to this job.
             if classify(error):
                 raise
@@ -194,6 +200,14 @@ class Claimer:
             )
             return None
         return claim
+
+    def _put_aside(
+        self, tx: Transaction, job: Job, workflow: Workflow, definition: Unreadable
+    ) -> Claim | None:
+        if definition.newer or not workflow.half_undone or job.role is Role.RETRY:
+            return self._bounce(tx, job, "cannot read the workflow's definition", definition.problem)
+        jobs.delete(tx, *job.key)  # It has been cancelled, and a retry of its cleanup needs no earlier job.
+        return None
 
     def _bounce(self, tx: Transaction, job: Job, why: str, advice: str) -> Claim | None:
         log.warning(

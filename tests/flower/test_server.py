@@ -204,3 +204,17 @@ def test_a_flower_that_it_does_not_fit_works_without_it(shop):
 def test_an_application_imports_neither_flower_nor_tornado():
     check = "import sys; assert not {'flower', 'tornado', 'prometheus_client'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", OWN_APP + check], check=True)
+
+
+def test_a_workflow_without_its_definition_is_shown_and_can_be_cancelled(shop):
+    workflow = shop.engine.workflow("orphan").wait_for_signal("never")
+    workflow_id = workflow.dispatch({"card": "4111"})
+    shop.sql(f"DELETE FROM queuety_definitions WHERE hash = '{workflow.definition.stored.hash}'")
+
+    assert "Definition unreadable" in shop.guarded.http.get("/workflows").text
+    page = shop.guarded.http.get(f"/workflows/{workflow_id}").text
+    assert "is missing from the database" in page
+    assert "4111" in page
+    assert shop.guarded.post(f"/workflows/{workflow_id}/cancel").is_redirect
+    assert shop.engine.workflow_status(workflow_id).status == "cancelled"
+    shop.sql(f"DELETE FROM queuety_workflows WHERE id = {workflow_id}")  # Its cleanup counts as failed.

@@ -62,6 +62,17 @@ def stop(transition: Transition, link: Link, definition: Definition, child: Stan
         transition.wake(subject=child.id)
 
 
+def cancel_all(transition: Transition) -> None:
+    """Stop the children of a workflow whose definition cannot be read. `stop` must still follow."""
+    found = links.of(transition.tx, transition.workflow.id)
+    # A step's links are all to its own parts, or all to workflows that it only waits for.
+    first = _record(transition, found[0].target_id) if found else None
+    if first and first.owners and first.parent_id == transition.workflow.id:
+        for link in found:
+            if link.seen != WorkflowStatus.COMPLETED:
+                transition.send_command(link.target_id, Role.CANCEL)
+
+
 def retry(transition: Transition, link: Link) -> bool:
     """Have a child go on from where it failed. One that was cancelled or undone must start afresh."""
     child = _record(transition, link.target_id)

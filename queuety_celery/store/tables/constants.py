@@ -15,8 +15,9 @@ def add(tx: Transaction, workflow_id: int, bound: str | None, headers: str | Non
         )
 
 
-def bound(tx: Transaction, workflow_id: int) -> str:
-    return unpack(tx.rows(_BOUND, workflow_id=workflow_id)[0][0])
+def bound(tx: Transaction, workflow_id: int) -> str | None:
+    row = tx.row(_BOUND, workflow_id=workflow_id)
+    return unpack(row[0]) if row and row[0] else None
 
 
 def headers(tx: Transaction, workflow_id: int) -> str | None:

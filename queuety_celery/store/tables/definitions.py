@@ -4,7 +4,8 @@ from typing import TypeVar
 
 import msgspec
 
-from ...definition.model import Definition
+from ...definition.model import Definition, Unreadable
+from ...definition.options import Options
 from ...errors import ConfigurationError
 from ..db.database import Database
 from ..db.sql import Sql, pack, unpack
@@ -14,8 +15,15 @@ from .workflows import Workflow
 
 T = TypeVar("T")
 
-_INSERT = Sql("{insert_new} INTO {definitions} (hash, body) VALUES (:hash, :body)")
+# One hash always has one body, so the update can only mend a damaged row.
+_INSERT = Sql("INSERT INTO {definitions} (hash, body) VALUES (:hash, :body) {or_update} body = NEW(body)")
 _DOCUMENT = Sql("SELECT body FROM {definitions} WHERE hash = :hash")
+_NAME_AND_QUEUE = Sql("""
+    SELECT (SELECT name FROM {workflows} WHERE id = :id), COALESCE(
+        (SELECT queue FROM {links} WHERE workflow_id = :id LIMIT 1),
+        (SELECT queue FROM {jobs} WHERE workflow_id = :id LIMIT 1)
+    )
+""")
 
 
 class Definitions:
@@ -32,7 +40,8 @@ class Definitions:
         self._database.transact(lambda tx: insert(tx, definition))
         _remember(self._committed, definition.stored.hash, None)
 
-    def of(self, tx: Transaction, workflow: Workflow) -> Definition:
+    def of(self, tx: Transaction, workflow: Workflow, *, strict: bool = True) -> Definition:
+        """Unless it is `strict`, a definition that cannot be read gives an `Unreadable`, not an error."""
         key = workflow.uid if workflow.bound else workflow.definition
         if definition := self._parsed.get(key):
             return definition
@@ -40,20 +49,26 @@ class Definitions:
         def document(reader: Transaction) -> Row | None:
             return reader.row(_DOCUMENT, hash=workflow.definition)
 
+        newer, problem = (
+            False,
+            "is missing from the database. Restore it, or dispatch the same definition from a new process.",
+        )
         # A caller's REPEATABLE READ snapshot may be older than the definition of its own workflow.
-        if not (row := document(tx) or self._database.read(document)):
-            raise ConfigurationError(
-                f"The definition of workflow {workflow.id} is missing from the database. Restore the "
-                "definitions table, or restart the process that dispatched it and dispatch again."
-            )
-        bound = constants.bound(tx, workflow.id) if workflow.bound else None
-        try:
-            return _remember(self._parsed, key, Definition.parse(unpack(row[0]), bound))
-        except msgspec.ValidationError as error:
-            raise ConfigurationError(
-                f"The definition of workflow {workflow.id} uses a feature that this release of "
-                f"queuety_celery does not have ({error}). Upgrade this process."
-            ) from None
+        if row := document(tx) or self._database.read(document):
+            bound = constants.bound(tx, workflow.id) if workflow.bound else None
+            try:
+                if bound or not workflow.bound:
+                    return _remember(self._parsed, key, Definition.parse(unpack(row[0]), bound))
+            except msgspec.ValidationError as error:
+                newer = True
+                problem = f"uses a feature that this release does not have ({error}). Upgrade this process."
+            except (ValueError, StopIteration):
+                problem = "is damaged. Restore it, or dispatch the same definition from a new process."
+        problem = f"The definition of workflow {workflow.id} {problem}"
+        if strict:
+            raise ConfigurationError(problem)
+        name, queue = (text and text.decode() for text in tx.rows(_NAME_AND_QUEUE, id=workflow.id)[0])
+        return Unreadable(name=name, defaults=Options(queue=queue or None), problem=problem, newer=newer)
 
 
 def insert(tx: Transaction, definition: Definition) -> None:

@@ -1,11 +1,12 @@
 """Finding workflows by status, name, key or parent, newest first."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cache
 
+from ...errors import ConfigurationError
 from ..db.sql import Sql
 from ..db.transaction import Transaction
-from .workflows import Listed, WorkflowStatus, decode
+from .workflows import Listed, Workflow, WorkflowStatus, decode
 
 _CONDITIONS = {
     "status": "status = :status",
@@ -17,7 +18,9 @@ _CONDITIONS = {
 _INDEXES = {frozenset({"status"}): "{by_status}", frozenset({"status", "name"}): "{by_name}"}
 _COUNT = Sql("SELECT COUNT(*) FROM {workflows} WHERE status = :status")
 _COUNT_NAMED = Sql(_COUNT.text + " AND name = :name")
-_ROWS = Sql("SELECT id, record, created_at, finished_at FROM {workflows} WHERE id IN [ids] ORDER BY id DESC")
+_ROWS = Sql(
+    "SELECT id, record, status, created_at, finished_at FROM {workflows} WHERE id IN [ids] ORDER BY id DESC"
+)
 
 
 @cache
@@ -46,7 +49,19 @@ def find(
     tx.flush()
     # Ids first: rows with payloads are never sorted.
     ids = sorted({row[0] for query in queries for row in query.rows}, reverse=True)[:limit]
-    return [Listed(decode(id_, record), *times, None) for id_, record, *times in tx.rows(_ROWS, ids=ids)]  # type: ignore[call-arg]
+    return by_id(tx, ids)
+
+
+def by_id(tx: Transaction, ids: Collection[int]) -> list[Listed]:
+    listed = []
+    for workflow_id, record, status, created_at, finished_at in tx.rows(_ROWS, ids=ids):
+        try:
+            workflow = decode(workflow_id, record)
+        except ConfigurationError:  # It is listed as one whose definition cannot be found.
+            outcome = WorkflowStatus(status) if finished_at else None
+            workflow = Workflow(id=workflow_id, uid="", definition="", outcome=outcome)
+        listed.append(Listed(workflow, created_at, finished_at, None))
+    return listed
 
 
 def count(tx: Transaction, statuses: Iterable[WorkflowStatus], name: str | None) -> dict[WorkflowStatus, int]:

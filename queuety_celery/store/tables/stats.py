@@ -22,6 +22,12 @@ _LEFT_FOR_OTHERS = Sql("""
     WHERE phase = :phase AND queue = :queue AND priority = :priority AND due_at <= {now} + :horizon
       AND reason = 'handler' LIMIT 20
 """)
+# As text, since a JSON function would fail on a damaged record.
+_ONE_OF_EACH_DEFINITION = Sql("""
+    SELECT MAX(id) FROM {workflows} {by_status}
+    WHERE status IN ('running', 'paused', 'waiting_for_signal', 'waiting_for_workflows')
+    GROUP BY SUBSTR(record, INSTR(record, :field) + LENGTH(:field), 64) LIMIT 1000
+""")
 _FAILED_CLEANUPS = Sql(
     "SELECT id FROM {workflows} {by_status} WHERE status IN ('failed', 'cancelled') AND cleanup = 'failed'"
 )
@@ -52,6 +58,11 @@ def left_for_other_workers(tx: Transaction, horizon: int) -> set[int]:
         for lane in due_jobs.waiting(tx)
         for row in tx.rows(_LEFT_FOR_OTHERS, **due_jobs.probe(lane), horizon=horizon)
     }
+
+
+def one_of_each_definition(tx: Transaction) -> set[int]:
+    """For each definition that is in use, its newest unfinished workflow."""
+    return {row[0] for row in tx.rows(_ONE_OF_EACH_DEFINITION, field='"definition":"')}
 
 
 def failed_cleanups(tx: Transaction) -> list[int]:

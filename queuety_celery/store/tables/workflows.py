@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from ... import codec
-from ...errors import Failure
+from ...errors import ConfigurationError, Failure
 from ..db.faults import Busy
 from ..db.sql import Rows, Sql, pack, unpack
 from ..db.transaction import Row, Statement, Transaction
@@ -159,8 +159,12 @@ _CHILDREN = Sql(
 
 
 def decode(workflow_id: int, text: str) -> Workflow:
-    record = codec.loads(text)
-    workflow = msgspec.convert(record, Workflow, str_keys=True)
+    try:
+        workflow = msgspec.convert(record := codec.loads(text), Workflow, str_keys=True)
+    except (ValueError, msgspec.ValidationError) as error:
+        raise ConfigurationError(
+            f"The record of workflow {workflow_id} is damaged ({error}). Restore its row from a backup."
+        ) from None
     if (known := msgspec.to_builtins(workflow)) != record:
         workflow.newer_fields = {
             name: (value, known.get(name)) for name, value in record.items() if value != known.get(name)
