@@ -128,7 +128,7 @@ def at_rest(tables, runs):
     for run in runs.values():
         cleanup = tables.workflows[run.id].cleanup
         assert run.outcome or not run.overdue, f"workflow {run.id} has outlived its deadline"
-        assert run.outcome or not run.doomed, f"the cascade missed workflow {run.id}"
+        assert run.outcome or not run.covered, f"a cancel missed workflow {run.id}"
         assert all(child.outcome for child in run.dropped), "a child outlives the step that settled"
         if cleanup in ("draining", "running"):
             assert timed, f"the cleanup of workflow {run.id} waits for nothing"

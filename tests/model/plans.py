@@ -55,6 +55,11 @@ class Plan:
     deadline: int | None = None
     prune: int | None = None
 
+    @property
+    def has_compensations(self):
+        parts = [part for step in self.steps if step.kind != "start" for part in step.parts if part]
+        return any(step.compensated for step in self.steps) or any(part.has_compensations for part in parts)
+
     def family(self):
         yield self
         for part in (part for step in self.steps for part in step.parts if part):

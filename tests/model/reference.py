@@ -4,6 +4,7 @@ It learns from the engine only the order of events. It works out for itself whet
 what must come of it, from what the handlers returned and the commands that were given.
 """
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -35,7 +36,7 @@ class Run:
         self.outcome = self.ended_at = self.group = self.slot = None
         self.paused = self.undoing = self.cleanup_failed = self.answered = self.cascaded = self.heard = False
         self.was_undoing = self.has_failed_cleanup = self.cleaning = self.on_its_own = False
-        self.began_at = world.now
+        self.began_at, self.covered_at = world.now, math.inf
         self.loops, self.keys, self.spent, self.orphaned = {}, {}, {}, {}
         self.signals, self.to_undo, self.calls, self.hooks_due, self.started = [], [], [], set(), []
         self.dropped, self.returned, self.raised = [], {}, {}
@@ -87,7 +88,7 @@ class Run:
         return token in self.taken_back
 
     def may_start(self, *, claimed_in_time=False):
-        stopped = (self.outcome or self.paused) and not claimed_in_time
+        stopped = (self.outcome or self.paused or self.covered) and not claimed_in_time
         assert not (stopped or self.overdue), "work starts in a workflow that is stopped"
         assert self.step_seq < self.plan.max_transitions, "work starts past max_transitions"
 
@@ -121,6 +122,7 @@ class Run:
     def _step_called(self, role, context, state, rest):
         step, expected, extra = self.step, self.state, ()
         self.may_start(claimed_in_time=context._job.shared and self.leases[context._job.slot][1])
+        assert context.cancelled or not self.covered, "a handler does not see its workflow's cancel"
         assert context.name == step.name
         assert not self.gave_up, "a step runs after its last attempt"
         if role == "part":
@@ -157,13 +159,14 @@ class Run:
             (self.raised if isinstance(result, Exception) else self.returned)[call.index] = result
 
     def committed(self, tokens):
-        active, known = not (self.outcome or self.paused), dict(self.leases.values())
+        active, known = not (self.outcome or self.paused or self.covered), dict(self.leases.values())
         self.leases = {slot: (token, known.get(token, active)) for slot, token in tokens.items()}
         assert self.outcome or not (self.returned or self.raised), "a result was not recorded"
         self.returned, self.raised = {}, {}
         if self.outcome and not self.cleaning:
             self._forget_attempts()
         if not (self.outcome or self.step):
+            assert not self.covered, "a workflow completes after a cancel, and so is never undone"
             self._end("completed")
 
     # Events, as the history names them
@@ -216,6 +219,7 @@ class Run:
             self.group = done.output["ids"]
         else:
             self.dropped += [each for slot, each in self.children.items() if slot not in self.ever_failed]
+            self._cover_parts(through_failed=False)
         self._move(done.goto)
         self.returned.pop(None, None)
         self.spent = {}
@@ -260,6 +264,7 @@ class Run:
 
     def _note_settling(self):
         if self.step.handler and not self.outcome and self.settled:
+            self._cover_parts(through_failed=False)
             self.reducing = True
 
     def _on_attempt_failed(self, event):
@@ -319,6 +324,8 @@ class Run:
             allowed = [each for each in rules.endings(self) if isinstance(each, rules.Fail)]
             assert any(error in each.types for each in allowed), f"no cause for {event.details}"
             self._consume(allowed[0])
+        if self.plan.compensate_on_failure and self.plan.has_compensations:
+            self._cover_parts()
         self._end("failed")
         self.hooks_due = {"on_failure"} if self.plan.on_failure else set()
 
@@ -326,11 +333,8 @@ class Run:
         assert self.outcome in (None, "failed")
         if self.world.command != ("cancel", self):
             assert self.parent, "a workflow is cancelled without cause"
-            independent = any(
-                self.plan in step.parts for step in self.parent.plan.steps if step.kind == "start"
-            )
-            assert not independent or self.doomed, "a started workflow is cancelled without a cascade"
-            assert self.doomed or self.parent.compensates or self.parent.has_let_go(self)
+            assert self.doomed or self._owner_wants_it_ended(), "a child is cancelled without cause"
+        self._cover_parts()
         self._end("cancelled")
         if self.cleanup_failed in CLEANUP[1:]:
             self.cleanup_failed = False
@@ -339,6 +343,32 @@ class Run:
     @property
     def doomed(self):
         return bool(self.parent) and (self.parent.cascaded or self.parent.doomed)
+
+    @property
+    def covered(self):
+        """Whether an earlier commit has cancelled it from above, though it may not show that yet."""
+        return self.covered_at < self.world.commits or self.doomed
+
+    @property
+    def has_busy_parts(self):
+        return not self.outcome and any(not child.outcome for child in self.children.values())
+
+    def _cover_parts(self, through_failed=True):
+        let_go = self.reducing or (self.compensates and self.plan.has_compensations)
+        for slot, child in (
+            self.children.items() if self.step and self.step.kind != "start" and not let_go else ()
+        ):
+            if not child.outcome and slot not in self.ever_failed:
+                child.covered_at = min(child.covered_at, self.world.commits)
+                child._cover_parts()
+            elif child.outcome == "failed" and through_failed:
+                child._cover_parts()
+
+    def _owner_wants_it_ended(self):
+        parent = self.parent
+        if not parent or any(self.plan in step.parts for step in parent.plan.steps if step.kind == "start"):
+            return False
+        return parent.compensates or parent.has_let_go(self) or parent._owner_wants_it_ended()
 
     def has_let_go(self, child):
         return self.children.get(child.slot) is not child or self.reducing or self.was_undoing

@@ -44,6 +44,7 @@ class Simulation:
         self.tables = invariants.Tables(connection)
         self.now, self.runs, self.keys, self.trace = 0, {}, {}, []
         self.queue, self.sent = [], []
+        self.commits = 0
         self.command = self.message = self.violation = self.dispatching = None
         self.nesting, self.tokens, self.cleanups = 0, count(), {}
         self.uncommitted, self.applied = {}, None  # Results by their job's lease; the boundary's last work.
@@ -180,6 +181,7 @@ class Simulation:
             run.committed(
                 {slot: token for each, slot, *_, token in self.tables.jobs if each == run.id and token}
             )
+        self.commits += 1
         for each in touched:
             invariants.agrees(self.runs[each], self.tables.workflows[each])
         invariants.never_stuck(self.tables)
@@ -226,11 +228,13 @@ class Simulation:
         self.counts["sharing", "start after a pause or an end"] += bool(
             run.paused or (run.outcome and role not in CLEANUP)
         )
+        self.counts["sharing", "start after a cancel from above"] += run.covered and role not in CLEANUP
         if not (call := self._checked(lambda: run.called(role, context, state, rest))):
             raise PermanentError("The case has failed already.")
         self.counts["handler", role] += 1
         result = self._result(role, run.step)
         self._checked(self._meanwhile)
+        self.counts["fault", "result ahead of a cancel's job"] += run.covered and not run.outcome
         self.trace.append(("return", run.id, context.index, result))
         self.uncommitted[lease] = run, call, result
         if isinstance(result, Exception):
@@ -277,6 +281,9 @@ class Simulation:
         verbs = ["pause", "pause", "resume", "retry", "cancel", "signal", "signal", "tick", "tick"]
         verbs += ["retry"] * 12 * (run.outcome == "failed" or bool(run.cleanup_failed))
         verbs += ["resume"] * 5 * run.paused + ["freeze"] * 2 * bool(self.nesting)
+        # A cancel has furthest to go from the top of a tree whose children are at work.
+        if (tops := [each for each in unfinished if each.has_busy_parts]) and self.random.random() < 0.2:
+            run, verbs = self.random.choice(tops[:2]), ["cancel"]
         match verb := self.random.choice(verbs):
             case "tick":
                 self._tick()

@@ -29,7 +29,12 @@ MUST_OCCUR = {
     "command in a handler": COMMANDS,
     "handler": ("work", "part", "reducer", "condition", "undo", "on_cancel", "on_failure"),
     "event": ("attempt_failed", "postponed", "lease_lost", "compensated", "cleanup_failed"),
-    "fault": ("stale or repeated hint", "jobs overlapping", "late or fenced result"),
+    "fault": (
+        "stale or repeated hint",
+        "jobs overlapping",
+        "late or fenced result",
+        "result ahead of a cancel's job",
+    ),
     "sharing": ("commit of several workflows", "backlog hint", "start after a pause or an end"),
     "outcome": ("completed", "failed", "cancelled"),
 }
