@@ -58,6 +58,8 @@ class Simulation:
         patch.setattr(executor, "timings", EveryHandlerIsQuick())
         patch.setattr(executor._claimer, "_late", -1)  # Every hint that is allowed to shows a backlog.
         patch.setattr(executor._boundary, "_apply", self._apply)
+        self.keeper, _ = executor._threads.get()
+        patch.setattr(self.keeper, "add", self.keeper.bursts.add)  # Its thread would renew by the real clock.
         patch.setattr(self.database, "send_hints", self._send)
         patch.setattr(self.database, "transact", self._transact)
         if self.random.random() < 0.3:  # As if every state were large.
@@ -290,8 +292,7 @@ class Simulation:
             case "freeze":
                 self._tick()
                 self.runtime.reconciler.free_leases()
-                keeper, _ = self.runtime.executor._threads.get()
-                for claim in (claim for burst in keeper.bursts for claim in burst.leased):
+                for claim in (claim for burst in self.keeper.bursts for claim in burst.leased):
                     claim.renewed_at = -math.inf  # The worker's own clock has moved too.
             case "signal":
                 self._signal(run)
