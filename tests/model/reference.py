@@ -32,7 +32,7 @@ class Run:
     def __init__(self, world, workflow_id, plan, payload, parent=None):
         self.world, self.id, self.plan, self.parent = world, workflow_id, plan, parent
         self.state, self.payload_keys, self.writes = payload, set(payload), []
-        self.position = self.step_seq = self.last_event = 0
+        self.position = self.step_seq = self.last_commit = 0
         self.outcome = self.ended_at = self.group = self.slot = None
         self.paused = self.undoing = self.cleanup_failed = self.answered = self.cascaded = self.heard = False
         self.was_undoing = self.has_failed_cleanup = self.cleaning = self.on_its_own = False
@@ -122,7 +122,6 @@ class Run:
     def _step_called(self, role, context, state, rest):
         step, expected, extra = self.step, self.state, ()
         self.may_start(claimed_in_time=context._job.shared and self.leases[context._job.slot][1])
-        assert context.cancelled or not self.covered, "a handler does not see its workflow's cancel"
         assert context.name == step.name
         assert not self.gave_up, "a step runs after its last attempt"
         if role == "part":
@@ -153,6 +152,9 @@ class Run:
         if role == "on_cancel" or self.plan.compensate_on_failure:
             assert not self.left_to_undo(), "a hook runs before the compensations"
 
+    def returning(self, role, context):
+        assert role in CLEANUP or not self.covered or context.cancelled, "a handler does not see the cancel"
+
     def ended(self, call, result):
         self.calls.remove(call)
         if self.wants(call):
@@ -172,7 +174,7 @@ class Run:
     # Events, as the history names them
 
     def happened(self, event):
-        self.last_event, self.heard = event.id, False
+        self.last_commit, self.heard = self.world.commits, False
         getattr(self, f"_on_{event.name}")(event)
         parent = self.parent
         is_part = parent and parent.children.get(self.slot) is self and self.slot not in parent.results

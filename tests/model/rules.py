@@ -128,7 +128,7 @@ def _dependencies(run, step):
     if not reached(step, len(awaited), len(completed), len(ended) - len(completed)):
         return []
     if step.mode == "any":
-        completed = [min(completed, key=lambda each: each.last_event)]
+        completed = [min(completed, key=lambda each: each.last_commit)]
     if not step.result_key:
         return [Done(_merged(_taken(run, each, len(awaited)) for each in completed))]
     states = {str(each.id): _taken(run, each, len(awaited)) for each in completed}

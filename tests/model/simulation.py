@@ -236,6 +236,7 @@ class Simulation:
         self.counts["handler", role] += 1
         result = self._result(role, run.step)
         self._checked(self._meanwhile)
+        self._checked(run.returning, role, context)
         self.counts["fault", "result ahead of a cancel's job"] += run.covered and not run.outcome
         self.trace.append(("return", run.id, context.index, result))
         self.uncommitted[lease] = run, call, result
