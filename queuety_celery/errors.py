@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import traceback
+from collections.abc import Iterator
 from datetime import timedelta
+from itertools import islice
 from types import TracebackType
 from typing import Self
 
 import msgspec
 
 _MAX_MESSAGE = 2_000
+_MAX_MEMBERS = 15
 _MAX_TRACEBACK = 16_000
 _CALLERS_OF_HANDLERS = {"queuety_celery", "celery", "asyncio", "concurrent"}
 
@@ -33,11 +36,23 @@ class Failure(msgspec.Struct, frozen=True):
             message, parts = str(report), list(report.format())
         except Exception:  # It survives a __str__ that raises, but not a __getattr__ or a __bool__.
             message, parts = "<the exception cannot be printed>", traceback.format_tb(frames)
+        if isinstance(error, BaseExceptionGroup):  # Its own message only counts its members.
+            message += ": " + "; ".join(str(cls.of(each)) for each in islice(leaves(error), _MAX_MEMBERS))
         trace = "".join(_shorten(part, _MAX_MESSAGE) for part in parts)
         return cls(type(error).__name__, _shorten(message, _MAX_MESSAGE), _shorten(trace, _MAX_TRACEBACK))
 
     def __str__(self) -> str:
         return f"{self.type}: {self.message}"
+
+
+def leaves(error: BaseException) -> Iterator[BaseException]:
+    """The exceptions in a group, at any depth; or `error` itself, if it is no group."""
+    pending = [error]
+    while pending:
+        if isinstance(each := pending.pop(), BaseExceptionGroup):
+            pending += reversed(each.exceptions)
+        else:
+            yield each
 
 
 def _from_the_handler_on(frames: TracebackType | None) -> TracebackType | None:

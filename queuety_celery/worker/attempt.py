@@ -14,12 +14,12 @@ from ..engine import cleanup
 from ..engine.core import Engine
 from ..engine.outcomes import HandedBack, Raised, Returned
 from ..engine.steps import kind_of
-from ..errors import Failure, QueuetyError, RetryLater, StepError, StepTimeout, UnstorableValue
+from ..errors import QueuetyError, StepError, StepTimeout, UnstorableValue, leaves
 from ..store.db import sessions
 from ..store.db.database import FOR_EVER
 from ..store.db.step_connection import StepTransaction, WritesLost
 from .boundary import Boundary, Change
-from .handlers import call
+from .handlers import call, raised
 from .handlers.call import Overran, OwnRetry
 from .handlers.running import Running
 from .sets import Claim
@@ -90,9 +90,9 @@ class Attempt:
                 self._time_out()
             return self._timeout_error()
         except BaseException as error:
-            if self._interrupted(error):
+            if interrupt := next(filter(self._interrupted, leaves(error)), None):
                 self._log(logging.WARNING, "was interrupted by a shutdown, and is handed back")
-                raise
+                raise interrupt from None
             self.failed(error)
             return error.cause if isinstance(error, OwnRetry) else error
         self.event = Returned(job, output, goto, seconds)
@@ -102,9 +102,9 @@ class Attempt:
         """Set `event` for an attempt that has ended in `error`."""
         job, writes = self.claim.job, self.running.transaction
         writes_lost = isinstance(error, WritesLost) or bool(writes and writes.faulted)
-        if isinstance(error, RetryLater):
-            self._log(logging.INFO, "postponed by %g s", error.seconds)
-            self.event = HandedBack(replace(job, reason="retry"), error.seconds, postponed=True)
+        if raised.only_postpones(error):
+            self._log(logging.INFO, "postponed by %g s", delay := raised.delay(error))
+            self.event = HandedBack(replace(job, reason="retry"), delay, postponed=True)
         elif writes_lost and job.reruns < _MAX_FREE_RERUNS and not self.running.expired:
             self._log(logging.WARNING, "lost its writes to a database fault, and runs again")
             self.event = HandedBack(replace(job, reruns=job.reruns + 1), 0.02 * 2**job.reruns)
@@ -125,7 +125,9 @@ class Attempt:
             retry_in = self.claim.options.pause_after(job.attempts)
         if retry_in and self._skips_backoff:
             retry_in = 0
-        failure = Failure.of(error)
+        if retry_in is not None:
+            retry_in = max(retry_in, raised.delay(error))
+        failure = raised.failure(error)
         plan = "giving up" if retry_in is None else f"retrying in {retry_in:.3g} s"
         self._log(logging.WARNING, "failed with %.300r; %s", str(failure), plan)
         return Raised(job, failure, time.monotonic() - self._began, retry_in)

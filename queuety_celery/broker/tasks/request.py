@@ -9,13 +9,14 @@ from typing import Any, NoReturn
 from celery.exceptions import Ignore, Reject, Retry, SoftTimeLimitExceeded
 from celery.utils.time import maybe_make_aware
 
-from ...errors import PermanentError, RetryLater, StepError
+from ...errors import RetryLater, StepError
 from ...worker.attempt import Attempt
+from ...worker.handlers import raised
 from ...worker.handlers.call import OwnRetry, alarm
 from ...worker.handlers.context import StepContext
 from ..facts import WorkerFacts
 from ..traced_call import TracedCall, intercept
-from . import canvas, values
+from . import canvas, groups, values
 from .adapter import TaskHandler
 from .values import Bound
 
@@ -42,8 +43,9 @@ class TaskCall(TracedCall):
 
     def invoke(self, own: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         hard, soft = self._limits
+        limit = alarm(soft, SoftTimeLimitExceeded) if soft and (not hard or soft < hard) else nullcontext()
         try:
-            with alarm(soft, SoftTimeLimitExceeded) if soft and (not hard or soft < hard) else nullcontext():
+            with groups.unwrapping_instructions(), limit:
                 self.task.before_start(self.id, args, kwargs)
                 self.result = own(*args, **kwargs)
         except Ignore as ignore:
@@ -64,9 +66,8 @@ class TaskCall(TracedCall):
         """What the task's wish to be retried comes to."""
         cause = retry.exc if isinstance(retry.exc, Exception) else retry
         capped = self._ref.options.max_attempts and self._running.last_attempt
-        if capped or isinstance(
-            cause, PermanentError | RetryLater
-        ):  # autoretry_for=(Exception,) catches these.
+        # autoretry_for=(Exception,) catches our own exceptions too.
+        if capped or raised.permanent(cause) is not None or raised.only_postpones(cause):
             return cause
         self.instruction = retry
         return OwnRetry(cause, _seconds_until(retry.when))

@@ -11,7 +11,6 @@ from ...definition.registry import Handler
 from ...engine.cancels import PendingCancels
 from ...engine.core import Engine
 from ...engine.snapshot import Snapshot
-from ...errors import PermanentError, UnstorableValue
 from ...store.db.database import FOR_EVER
 from ...store.db.faults import Conflict
 from ...store.db.step_connection import StepTransaction
@@ -19,6 +18,7 @@ from ...store.db.transaction import Transaction
 from ...store.tables import jobs
 from ...store.tables.jobs import Job
 from ...store.tables.workflows import WorkflowStatus
+from . import raised
 
 _CANCEL_CHECK_SECONDS = 0.05
 
@@ -54,7 +54,7 @@ class Running:
         return self.job.attempts >= allowed
 
     def will_retry(self, error: BaseException) -> bool:
-        return not (self.last_attempt or isinstance(error, PermanentError | UnstorableValue))
+        return not self.last_attempt and raised.permanent(error) is None
 
     @property
     def unwanted(self) -> bool:
