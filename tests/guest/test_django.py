@@ -1,10 +1,14 @@
 """Django's connections and django-structlog treat an attempt as they treat any Celery task."""
 
+import contextlib
+
+import pymysql
 import pytest
 
 from tests.guest import journey
 from tests.guest.support import backlog, drain, settle, start_worker_and_web
 from tests.support import ledger
+from tests.support.waiting import wait_until
 
 
 @pytest.fixture(scope="module")
@@ -60,3 +64,37 @@ def test_a_retry_is_logged_as_one_and_a_failure_with_the_handlers_exception(djan
 
     assert logged("task_failed", "error", "request_id") == [("Order None cannot be filled", request_id)]
     assert logged("task_retrying", "request_id") == [(request_id,)]
+
+
+@pytest.fixture(scope="module")
+def query(django):
+    """Runs an async step that reads its own session's id through the ORM, and returns the status."""
+    django.sql("CREATE VIEW own_session AS SELECT CONNECTION_ID() AS id")
+
+    def query(way, hold=False, **options):
+        flow = django.queuety.workflow("query").then("django_shop.query_async", **options)
+        return settle(django, [flow.dispatch({"way": way, "hold": hold})])[0]
+
+    return query
+
+
+def is_open(django, session):
+    return django.sql(f"SELECT 1 FROM information_schema.processlist WHERE id = {session.id}")
+
+
+@pytest.mark.parametrize("way", ["orm", "to_thread", "any_thread"])
+def test_an_async_step_uses_the_orm_after_a_dropped_connection(django, query, way):
+    assert query(way).error is None
+    with contextlib.suppress(pymysql.OperationalError):  # It may be closed already.
+        django.sql(f"KILL {ledger.wait_for('session').id}")
+
+    assert [query(way).error for _ in range(2)] == [None, None]
+    wait_until(lambda: not any(is_open(django, each) for each in ledger.entries("session")), "no connection")
+
+
+def test_an_async_step_that_is_stuck_in_djangos_thread_holds_up_no_other(django, query):
+    assert query("orm", hold=True, timeout=0.5).error.type == "StepTimeout"
+
+    assert query("orm", timeout=5).error is None
+    ledger.open_gate()
+    wait_until(lambda: not is_open(django, ledger.wait_for("session")), "its connection to close")

@@ -33,7 +33,7 @@ def call(running: Running, arguments: Sequence[Any]) -> Any:
         value = target(*arguments)
     if value is None or type(value) is dict or not inspect.isawaitable(value):
         return value
-    return event_loop.run(value, running.deadline and running.deadline - time.monotonic())
+    return event_loop.run(value, running.deadline)
 
 
 @contextmanager

@@ -1,10 +1,13 @@
 """A Django project with django-structlog. Celery's own Django support closes its connections."""
 
+import asyncio
+import functools
 import os
 
 import django
 import structlog
-from django.db import connection
+from asgiref.sync import sync_to_async
+from django.db import connection, models
 from django.http import JsonResponse
 from django.test import Client
 from django.urls import path
@@ -36,6 +39,33 @@ def use_connection_task(number):
 @step(name="django_shop.use_connection")
 def use_connection(state):
     use_connection_task.run(state["number"])
+
+
+@functools.cache
+def sessions():
+    """A model can be defined only once Django is set up."""
+
+    class Session(models.Model):
+        id = models.BigIntegerField(primary_key=True)
+
+        class Meta:
+            app_label = "shop"
+            db_table = "own_session"
+
+    return Session.objects
+
+
+@step(name="django_shop.query_async", max_attempts=1)
+async def query_async(state):
+    ways = {
+        "orm": sessions().aget,
+        "to_thread": lambda: asyncio.to_thread(sessions().get),
+        "any_thread": sync_to_async(sessions().get, thread_sensitive=False),
+    }
+    session = await ways[state["way"]]()
+    ledger.note("session", id=session.id)
+    if state.get("hold"):
+        await sync_to_async(ledger.gate)()
 
 
 ACTIONS = {

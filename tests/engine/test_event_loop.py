@@ -1,0 +1,98 @@
+"""Whatever one coroutine does to the shared loop, the next attempt gets a working one."""
+
+import asyncio
+import time
+
+import pytest
+
+from queuety_celery import step
+from tests.support import ledger, vandals
+from tests.support.vandals import Bystander, HarmInAStream, connect, harm, use_the_connection
+from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.parametrize("backend", ["sqlite"], indirect=True)
+
+
+@step
+async def which_loop(state):
+    await asyncio.sleep(state.get("seconds", 0))
+    return {"loop": id(asyncio.get_running_loop())}
+
+
+@step
+async def block_briefly_afterwards(state):
+    asyncio.get_running_loop().call_soon(time.sleep, 0.3)
+
+
+@pytest.fixture
+def run_step(queuety, run):
+    return lambda handler, timeout=None, **state: run(
+        queuety.workflow("w").then(handler, **({"timeout": timeout} if timeout else {})), state
+    )
+
+
+@pytest.fixture(autouse=True)
+def release(run_step):
+    """Ends what a test has left running, and waits until attempts are back on the usual loop."""
+    usual = run_step(which_loop, timeout=5).state
+
+    def release():
+        ledger.open_gate("release")
+        wait_until(lambda: run_step(which_loop, timeout=5).state == usual, "the usual loop")
+
+    yield release
+    release()
+
+
+@pytest.mark.parametrize("how", vandals.BLOCKING)
+def test_attempts_go_round_a_blocked_loop_and_come_back_to_its_clients(run_step, release, how):
+    run_step(connect)
+    run_step(harm, how=how.__name__)
+    ledger.wait_for("holding")
+
+    assert [run_step(Bystander).state for _ in range(3)] == 3 * [{"said": "still works"}]
+    release()
+    assert run_step(use_the_connection).state == {"heard": "pong"}
+
+
+@pytest.mark.parametrize("how", vandals.OTHERS)
+def test_the_loop_and_its_clients_outlast_any_other_harm(run_step, how):
+    run_step(connect)
+    run_step(harm, how=how.__name__)
+
+    assert run_step(Bystander).state == {"said": "still works"}
+    assert run_step(use_the_connection).state == {"heard": "pong"}
+
+
+def test_a_stream_that_blocks_past_its_timeout_takes_none_of_the_next_attempts_time(run_step):
+    assert run_step(HarmInAStream, how="block").error.type == "StepTimeout"
+
+    assert run_step(which_loop, timeout=0.8, seconds=0.45).status == "completed"
+
+
+def test_a_client_that_is_made_while_the_usual_loop_is_blocked_outlives_its_step(run_step):
+    run_step(harm, how="block")
+    run_step(connect)
+
+    assert run_step(use_the_connection).state == {"heard": "pong"}
+
+
+def test_an_attempt_with_no_timeout_does_not_wait_for_ever(run_step):
+    run_step(harm, how="block_in_the_background")
+
+    assert run_step(which_loop).status == "completed"
+
+
+def test_a_brief_block_parts_no_attempt_from_its_client(run_step):
+    run_step(connect)
+    run_step(block_briefly_afterwards)
+
+    assert run_step(use_the_connection).state == {"heard": "pong"}
+
+
+def test_a_coroutines_keyboard_interrupt_is_its_own_failure(run_step):
+    assert "KeyboardInterrupt" in run_step(harm, timeout=5, how="interrupt").error.message
+
+
+def test_a_coroutine_that_cancels_all_tasks_keeps_its_result(run_step):
+    assert run_step(harm, timeout=5, how="cancel_all_tasks").status == "completed"
