@@ -3,16 +3,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 OLDEST := .venv/oldest
-NEWEST := .venv/python3.13
+NEWEST := .venv/python3.14
 SUITE := -n 2 --dist loadfile
 
 # `make test-all` installs what is missing at these places. To use /opt/mysql-8.4 and its like:
-# make test-all MYSQL_PREFIX=/opt/mysql- PYTHON_313_PREFIX=/opt/python-3.13
+# make test-all MYSQL_PREFIX=/opt/mysql- PYTHON_PREFIX=/opt/python-
 MYSQL_PREFIX ?= .venv/conda/mysql-
-PYTHON_313_PREFIX ?= .venv/conda/python-3.13
+PYTHON_PREFIX ?= .venv/conda/python-
 MYSQL_TESTS := test-mysql-8.0 test-mysql-8.4 test-mysql-9
+PYTHON_TESTS := test-python-3.13 test-python-3.14
 
-.PHONY: demo test test-all $(MYSQL_TESTS) test-python-3.13 test-mysqlclient test-rabbitmq test-oldest
+.PHONY: demo test test-all $(MYSQL_TESTS) $(PYTHON_TESTS) test-mysqlclient test-rabbitmq test-oldest
 .PHONY: lint chaos bench bench-scale servers browser postgresql rabbitmq mysql-headers
 
 demo: .venv/.installed
@@ -21,15 +22,15 @@ demo: .venv/.installed
 test: lint servers browser
 	$(BIN)/pytest $(SUITE) $(ARGS)
 
-test-all: test $(MYSQL_TESTS) test-python-3.13 test-mysqlclient test-rabbitmq test-oldest
+test-all: test $(MYSQL_TESTS) $(PYTHON_TESTS) test-mysqlclient test-rabbitmq test-oldest
 
 $(MYSQL_TESTS): test-mysql-%: $(MYSQL_PREFIX)%/bin/mysqld .venv/.installed-dev servers browser
 	QUEUETY_TEST_MYSQLD=$(abspath $<) $(BIN)/pytest $(SUITE) -m 'not rabbitmq' $(ARGS)
 
-test-python-3.13: $(NEWEST)/.installed servers browser
-	$(NEWEST)/bin/pytest $(SUITE) $(ARGS)
+$(PYTHON_TESTS): test-python-%: .venv/python%/.installed servers browser
+	.venv/python$*/bin/pytest $(SUITE) $(ARGS)
 
-# In the second environment, so that the first goes on showing that nothing needs mysqlclient.
+# In another environment, so that the first goes on showing that nothing needs mysqlclient.
 test-mysqlclient: $(NEWEST)/.installed servers mysql-headers
 	$(NEWEST)/bin/python -m pip install --quiet mysqlclient
 	QUEUETY_TEST_SCHEME=mysql+mysqldb $(NEWEST)/bin/pytest $(SUITE) $(or $(ARGS),tests/engine tests/workers)
@@ -74,16 +75,16 @@ $(OLDEST)/.installed: pyproject.toml | $(BIN)/python
 	$(OLDEST)/bin/python -m pip install --quiet --editable . --requirement $(OLDEST)/pins.txt gevent pytest pytest-timeout
 	@touch $@
 
-$(NEWEST)/.installed: pyproject.toml | $(PYTHON_313_PREFIX)/bin/python3.13 $(BIN)/python
-	$(PYTHON_313_PREFIX)/bin/python3.13 -m venv $(NEWEST)
-	$(NEWEST)/bin/python -m pip install --quiet --editable '.[dev]'
+.venv/python%/.installed: pyproject.toml | $(PYTHON_PREFIX)%/bin/python3 $(BIN)/python
+	$(PYTHON_PREFIX)$*/bin/python3 -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --editable '.[dev]'
 	@touch $@
 
 # $(call conda,folder,package)
 define conda
 	@command -v micromamba >/dev/null || { \
 		echo "micromamba is missing, and is needed to install $(2). Get it with 'brew install micromamba', or as" \
-			"https://mamba.readthedocs.io describes. Or set MYSQL_PREFIX and PYTHON_313_PREFIX to your own copies." >&2; \
+			"https://mamba.readthedocs.io describes. Or set MYSQL_PREFIX and PYTHON_PREFIX to your own copies." >&2; \
 		exit 1; }
 	micromamba create --yes --quiet --prefix $(abspath $(1)) --override-channels --channel conda-forge '$(2)'
 endef
@@ -91,8 +92,9 @@ endef
 $(MYSQL_PREFIX)%/bin/mysqld:
 	$(call conda,$(MYSQL_PREFIX)$*,mysql-server=$*)
 
-$(PYTHON_313_PREFIX)/bin/python3.13:
-	$(call conda,$(PYTHON_313_PREFIX),python=3.13)
+.PRECIOUS: $(PYTHON_PREFIX)%/bin/python3
+$(PYTHON_PREFIX)%/bin/python3:
+	$(call conda,$(PYTHON_PREFIX)$*,python=$*)
 
 # $(call require,name,programs that will do,apt package,Homebrew formula)
 define require

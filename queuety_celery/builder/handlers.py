@@ -79,7 +79,7 @@ def _name_of(handler: object) -> str:
 def _check_takes(handler: registry.Handler, given: tuple[str, ...]) -> None:
     if inspect.isfunction(handler.target):
         try:
-            inspect.signature(handler.target, follow_wrapped=False).bind(*given)
+            registry.signature(handler.target, follow_wrapped=False).bind(*given)
         except TypeError as error:
             raise DefinitionError(
                 f"{handler.name} is going to be called with ({', '.join(given)}): {error}. "
@@ -130,7 +130,7 @@ def _check_keywords(signature: Signature) -> None:
     """Against the header that Celery checks a call with, which has a decorator's own parameters."""
     task = signature._type
     if isinstance(task, Task) and task.typing and (header := getattr(task, "__header__", None)):
-        parameters = inspect.signature(header).parameters.values()
+        parameters = registry.signature(header).parameters.values()
         _check_parameters(task.name, parameters, signature.kwargs, "in its signature")
 
 

@@ -74,6 +74,15 @@ def find_target(target: object) -> Handler | None:
     return _by_target.get(id(target))
 
 
+def signature(target: Callable[..., Any], *, follow_wrapped: bool = True) -> inspect.Signature:
+    """Without evaluating its annotations, which may name what is imported under `TYPE_CHECKING`."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return inspect.signature(target, follow_wrapped=follow_wrapped, annotation_format=Format.STRING)
+    return inspect.signature(target, follow_wrapped=follow_wrapped)
+
+
 def replaced(name: str) -> DefinitionError:
     return DefinitionError(
         f"{name} was registered again, so a worker would run the later one. "

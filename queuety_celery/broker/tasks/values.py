@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from inspect import Parameter
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 from celery import Task
 
 from ... import codec
-from ...definition import checks
+from ...definition import checks, registry
 from ...definition.model import JUST_END, RESULT, Call, HandlerRef, Parallel, Repeat
 from ...engine import cleanup
 from ...errors import StepError
@@ -43,7 +42,7 @@ class Bound(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def parameters(task: Task) -> tuple[Parameter, ...]:
-    return tuple(inspect.signature(task.run).parameters.values())
+    return tuple(registry.signature(task.run).parameters.values())
 
 
 def arguments(
