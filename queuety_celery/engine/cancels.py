@@ -46,4 +46,5 @@ def _is_covered(workflow: Workflow, pending: set[tuple[int, str]], linked: set[t
         return True
     # A plain cancel passes only from a workflow to the parts of its open step.
     owners = takewhile(linked.__contains__, pairwise(line[: workflow.owners + 1]))
-    return any((each, Role.CANCEL) in pending for each in [workflow.id, *(parent for _, parent in owners)])
+    reaching = [workflow.id, *(parent for _, parent in owners)]
+    return any((each, role) in pending for each in reaching for role in jobs.CANCELS)

@@ -13,7 +13,7 @@ from ..store.tables.workflows import Workflow, WorkflowStatus
 from . import advance, cleanup, ending
 from .transition import Transition
 
-ROLES = (Role.CANCEL, Role.CANCEL_ALL, Role.RETRY)  # The jobs by which a parent steers a child.
+ROLES = (*jobs.CANCELS, Role.RETRY)  # The jobs by which a parent steers a child.
 _ACTIVE = (WorkflowStatus.RUNNING, WorkflowStatus.WAITING_FOR_SIGNAL, WorkflowStatus.WAITING_FOR_WORKFLOWS)
 
 
@@ -81,7 +81,11 @@ CANCEL = Command(
 def apply_command(transition: Transition, role: Role) -> None:
     """Do what a parent has asked for, if that still makes sense."""
     workflow, command = transition.workflow, RETRY if role is Role.RETRY else CANCEL
-    if command.applies_to(workflow.status, workflow.cleanup):
+    # The parent never hears of a dropped child's result, so no compensation but the child's can undo it.
+    unwanted = role is Role.DROP and workflow.outcome is WorkflowStatus.COMPLETED
+    if command.applies_to(workflow.status, workflow.cleanup) or (
+        unwanted and any(step.compensation for step in transition.definition.steps)
+    ):
         with suppress(InvalidTransition):
             command.carry_out(transition)
     if role is Role.CANCEL_ALL:

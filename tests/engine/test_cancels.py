@@ -192,3 +192,18 @@ def test_a_quorum_stops_the_other_children(queuety, run, payment, mode, quorum):
 
     assert status.status == "completed"
     assert ledger.labels() == ["pay"] * (quorum or 1)
+
+
+def test_a_child_that_completes_before_its_parent_has_heard_of_the_winner_is_undone(queuety, payment):
+    workflow_id = queuety.workflow("race").for_each("shops", payment, mode="first_success").dispatch(ORDERS)
+    during[1] = lambda: queuety.pause_workflow(workflow_id)
+    queuety.run_until_idle()
+
+    queuety.resume_workflow(workflow_id)
+    queuety.run_until_idle()
+
+    winner = queuety.result(workflow_id)["for_each_results"]["winner"]["index"]
+    children = queuety.list_workflows(parent=workflow_id)[::-1]
+    assert ledger.labels() == ["pay", "pay", "refund"]
+    assert who("refund") == [children[1 - winner].workflow_id]
+    assert (children[winner].status, children[1 - winner].status) == ("completed", "cancelled")

@@ -130,6 +130,8 @@ def at_rest(tables, runs):
         assert run.outcome or not run.overdue, f"workflow {run.id} has outlived its deadline"
         assert run.outcome or not run.covered, f"a cancel missed workflow {run.id}"
         assert all(child.outcome for child in run.dropped), "a child outlives the step that settled"
+        unheard = run.is_dropped and run.outcome == "completed" and not run.has_failed
+        assert not (unheard and run.to_undo), f"workflow {run.id} was dropped, and is not undone"
         if cleanup in ("draining", "running"):
             assert timed, f"the cleanup of workflow {run.id} waits for nothing"
         elif cleanup == "failed":

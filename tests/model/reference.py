@@ -36,6 +36,7 @@ class Run:
         self.outcome = self.ended_at = self.group = self.slot = None
         self.paused = self.undoing = self.cleanup_failed = self.answered = self.cascaded = self.heard = False
         self.was_undoing = self.has_failed_cleanup = self.cleaning = self.on_its_own = False
+        self.is_dropped = self.has_failed = False
         self.began_at, self.covered_at = world.now, math.inf
         self.loops, self.keys, self.spent, self.orphaned = {}, {}, {}, {}
         self.signals, self.to_undo, self.calls, self.hooks_due, self.started = [], [], [], set(), []
@@ -221,7 +222,7 @@ class Run:
             self.group = done.output["ids"]
         else:
             self.dropped += [each for slot, each in self.children.items() if slot not in self.ever_failed]
-            self._cover_parts(through_failed=False)
+            self._drop_the_rest()
         self._move(done.goto)
         self.returned.pop(None, None)
         self.spent = {}
@@ -266,7 +267,7 @@ class Run:
 
     def _note_settling(self):
         if self.step.handler and not self.outcome and self.settled:
-            self._cover_parts(through_failed=False)
+            self._drop_the_rest()
             self.reducing = True
 
     def _on_attempt_failed(self, event):
@@ -329,10 +330,12 @@ class Run:
         if self.plan.compensate_on_failure and self.plan.has_compensations:
             self._cover_parts()
         self._end("failed")
+        self.has_failed = True
         self.hooks_due = {"on_failure"} if self.plan.on_failure else set()
 
     def _on_cancelled(self, event):
-        assert self.outcome in (None, "failed")
+        late = self.outcome == "completed" and self.is_dropped
+        assert self.outcome in (None, "failed") or late
         if self.world.command != ("cancel", self):
             assert self.parent, "a workflow is cancelled without cause"
             assert self.doomed or self._owner_wants_it_ended(), "a child is cancelled without cause"
@@ -354,6 +357,11 @@ class Run:
     @property
     def has_busy_parts(self):
         return not self.outcome and any(not child.outcome for child in self.children.values())
+
+    def _drop_the_rest(self):
+        for slot, child in self.children.items() if not self.reducing else ():
+            child.is_dropped = slot not in self.results
+        self._cover_parts(through_failed=False)
 
     def _cover_parts(self, through_failed=True):
         let_go = self.reducing or (self.compensates and self.plan.has_compensations)

@@ -253,7 +253,7 @@ def _drop_the_rest(transition: Transition, tally: Tally) -> None:
             transition.delete_job(job.slot)
     for link in links.of(transition.tx, transition.workflow.id):
         if not link.seen:
-            transition.send_command(link.target_id, Role.CANCEL)
+            transition.send_command(link.target_id, Role.DROP)
             links.delete(transition.tx, transition.workflow.id, link.target_id)
 
 

@@ -49,11 +49,12 @@ class Role(StrEnum):
     DEADLINE = "deadline"
     CANCEL = "cancel"
     CANCEL_ALL = "cancel_all"
+    DROP = "drop"  # Cancels a child whose result is not needed, and undoes one that has completed since.
     RETRY = "retry"
     REPORT = "report"  # Shows the host app a final failure that no traced attempt raised.
 
 
-CANCELS = (Role.CANCEL, Role.CANCEL_ALL)
+CANCELS = (Role.CANCEL, Role.CANCEL_ALL, Role.DROP)
 
 
 @dataclass(slots=True)
