@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from .broker.configuration import make_app
 from .builder import WorkflowBuilder
 from .client import Queuety
+from .codec import Unreadable
 from .definition.model import END
 from .definition.options import ForEachMode, Priority, WaitMode
 from .definition.registry import step
@@ -63,6 +64,7 @@ __all__ = [
     "StepOutline",
     "StreamingStep",
     "TimelineEntry",
+    "Unreadable",
     "UnstorableValue",
     "WaitMode",
     "WorkflowBuilder",

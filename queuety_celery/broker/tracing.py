@@ -34,7 +34,10 @@ class Tracer:
         CURRENT.set(attempt.running)
         headers: dict[str, Any] = {}
         try:
-            headers = attempt.revive(claim.headers) if claim.headers else {}
+            if text := claim.headers:
+                headers = attempt.revive(
+                    codec.flattened_text(text) if isinstance(target, TaskHandler) else text
+                )
             if isinstance(target, TaskHandler):
                 call: TracedCall = TaskCall(attempt, target, facts)
             else:

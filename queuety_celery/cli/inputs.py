@@ -10,6 +10,7 @@ from typing import Any
 
 import click
 
+from .. import codec
 from ..errors import InvalidArgument, QueuetyError
 from .output import visible
 
@@ -29,8 +30,10 @@ def read_json(given: str | None) -> Any:
     source = "standard input" if given == "-" else given[1:] if given.startswith("@") else "the argument"
     try:
         if given == "-":
-            return json.loads(sys.stdin.buffer.read())
-        return json.loads(Path(source).read_bytes() if given.startswith("@") else os.fsencode(given))
+            return codec.parse_typed(sys.stdin.buffer.read(), source)
+        return codec.parse_typed(
+            Path(source).read_bytes() if given.startswith("@") else os.fsencode(given), source
+        )
     except OSError as error:
         raise InvalidArgument(f"Cannot read {source}: {error.strerror}.") from error
     except json.JSONDecodeError as error:

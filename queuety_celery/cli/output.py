@@ -4,14 +4,19 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import fields, is_dataclass
 from datetime import UTC, datetime
+from enum import Enum
 from time import monotonic
+from typing import Any
 
 import click
 import msgspec
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
+
+from .. import codec
 
 out = Console(markup=False, emoji=False, highlight=False)
 err = Console(markup=False, emoji=False, highlight=False, stderr=True)
@@ -83,12 +88,25 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> None
     out.print(drawn)
 
 
-def as_json(value: object, *, indent: int | None = None, ascii_only: bool = False) -> str:
-    return json.dumps(msgspec.to_builtins(value, enc_hook=str), indent=indent, ensure_ascii=ascii_only)
+def as_json(value: object, *, indent: int | None = None) -> str:
+    """For people: a datetime has its zone's name, and an enum's member its own."""
+    return json.dumps(codec.displayable(value), indent=indent, ensure_ascii=False)
 
 
 def print_json(value: object, *, indent: int | None = 2) -> None:
-    click.echo(as_json(value, indent=indent, ascii_only=True))
+    click.echo(json.dumps(codec.displayable(value, _for_scripts), indent=indent))
+
+
+def _for_scripts(value: Any) -> codec.Json:
+    if isinstance(value, Enum):
+        return codec.displayable(value.value, _for_scripts)
+    if isinstance(value, msgspec.Struct):
+        return codec.displayable(msgspec.structs.asdict(value), _for_scripts)
+    if is_dataclass(value):
+        return codec.displayable(
+            {each.name: getattr(value, each.name) for each in fields(value)}, _for_scripts
+        )
+    return msgspec.to_builtins(value, enc_hook=str)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from ..errors import IdempotencyConflict
 from ..store.db.transaction import Transaction
 from ..store.tables import definitions, keys
 from ..store.tables.keys import Key
-from . import backlog
+from . import backlog, idempotency
 
 T = TypeVar("T")
 
@@ -67,9 +67,9 @@ def _start_once(
     workflow = new_workflow(definition, state)
     if key is None:
         return start(engine, tx, definition, [(workflow, state)], headers)[0]
-    scoped, digest = Key.of_dispatch(key, definition.name), codec.digest(state)
-    if use := keys.take(tx, scoped, digest):
-        if use.digest != digest:
+    scoped = Key.of_dispatch(key, definition.name)
+    if use := keys.take(tx, scoped, idempotency.digest(state)):
+        if not idempotency.repeats(engine, tx, scoped, use, state):
             raise IdempotencyConflict(
                 f"The idempotency key {key!r} already started workflow {use.workflow_id}, with another "
                 "payload. Use a new key for new work.",

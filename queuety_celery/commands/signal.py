@@ -15,6 +15,7 @@ from ..store.db.transaction import Transaction
 from ..store.tables import history, jobs, keys, signals
 from ..store.tables.keys import Key
 from ..store.tables.workflows import WorkflowStatus
+from . import idempotency
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ def signal(engine: Engine, message: Message, connection: object) -> None:
     def send(tx: Transaction) -> None:
         # The lock puts the signal clearly before or after the transition that decides a time-out.
         snapshot = Snapshot.load(engine, tx, message.workflow_id, lock=True)
-        if not _sent_before(tx, message):
+        if not _sent_before(engine, tx, message):
             _store(engine, tx, snapshot, message, wake=snapshot.workflow.waiting is not None)
 
     return engine.database.transact(send)
@@ -56,11 +57,11 @@ def _signal_inside(engine: Engine, message: Message, connection: object) -> None
     except WorkflowNotFound:  # The same transaction may have dispatched it.
         known = None
     # The caller's snapshot may be too old to show the first signal, which may have completed the workflow.
-    if engine.database.read(partial(_sent_before, message=message)):
+    if engine.database.read(partial(_sent_before, engine, message=message)):
         return
 
     def send(tx: Transaction) -> None:
-        if not _sent_before(tx, message):
+        if not _sent_before(engine, tx, message):
             _store(engine, tx, known or load(tx), message, wake=True)
 
     engine.borrower.transact(connection, send)
@@ -71,7 +72,7 @@ def answer(engine: Engine, message: Message, step_name: str | None) -> None:
 
     def send(tx: Transaction) -> None:
         transition = Transition.lock(engine, tx, message.workflow_id)
-        if not _sent_before(tx, message):
+        if not _sent_before(engine, tx, message):
             _check_status(transition.snapshot)
             position = _question(transition, message, step_name)
             _store(
@@ -102,7 +103,7 @@ def _store(
     if message.key and (
         use := keys.take(tx, Key.of_signal(message.key, workflow.id), _digest(message), workflow.id)
     ):
-        return _check_same(message, use)
+        return _check_same(engine, tx, message, use)
     signals.add(tx, workflow.id, message.name, message.data, position)
     history.append(tx, workflow.id, history.Event.SIGNAL, details={"signal": message.name}, data=message.data)
     if wake:
@@ -110,19 +111,24 @@ def _store(
     return None
 
 
-def _sent_before(tx: Transaction, message: Message) -> bool:
+def _sent_before(engine: Engine, tx: Transaction, message: Message) -> bool:
     """A repeat does nothing, even if the first one has since let the workflow complete."""
     if use := message.key and keys.find(tx, Key.of_signal(message.key, message.workflow_id)):
-        _check_same(message, use)
+        _check_same(engine, tx, message, use)
     return bool(use)
 
 
 def _digest(message: Message) -> str:
-    return codec.digest([message.name, codec.loads(message.data)])
+    return idempotency.digest(_request(message, codec.loads(message.data)))
 
 
-def _check_same(message: Message, use: keys.Use) -> None:
-    if use.digest != _digest(message):
+def _request(message: Message, data: codec.Json) -> codec.Json:
+    return [message.name, data]
+
+
+def _check_same(engine: Engine, tx: Transaction, message: Message, use: keys.Use) -> None:
+    key, data = Key.of_signal(message.key or "", message.workflow_id), codec.loads(message.data)
+    if not idempotency.repeats(engine, tx, key, use, data, partial(_request, message)):
         raise IdempotencyConflict(
             f"The idempotency key {message.key!r} was already used for another signal to workflow "
             f"{use.workflow_id}. Use a new key for a new signal.",

@@ -196,7 +196,8 @@ class Repeat(BaseStep, frozen=True):
     @property
     def summary(self) -> str:
         test = self.condition.short_name if self.condition else self.state_key
-        return f"back to {self.target} {'until' if self.until else 'while'} {test} is {self.expected}"
+        expected = codec.dumps(codec.displayable(codec.preview(self.expected)))
+        return f"back to {self.target} {'until' if self.until else 'while'} {test} is {expected}"
 
 
 class Delay(BaseStep, frozen=True):

@@ -1,12 +1,11 @@
 """`@step`, and the registry that it fills. Nothing but what is registered here is ever called."""
 
 import inspect
-import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeVar, Unpack, overload
 
+from ..codec import qualified_name
 from ..errors import DefinitionError
 from . import checks
 from .options import DecoratorOptions, Options, parse_options
@@ -53,7 +52,7 @@ def step(
 
     def register(target: Target) -> Target:
         _check_target(target, name)
-        handler = Handler(_qualified_name(target) if name is None else name, target, parsed)
+        handler = Handler(qualified_name(target) if name is None else name, target, parsed)
         names = [checks.name(each, "A step's name") for each in (handler.name, *old_names)]
         for each in names:
             _check_free(each, target)
@@ -111,27 +110,7 @@ def _check_target(target: Any, name: str | None) -> None:
 def _check_free(name: str, target: object) -> None:
     # The same code may register twice: a reloaded module, or a script that is also imported.
     taken = _by_name.get(name)
-    if taken and _qualified_name(taken.target) != _qualified_name(target):
+    if taken and qualified_name(taken.target) != qualified_name(target):
         raise DefinitionError(
-            f"The step name {name!r} already belongs to {_qualified_name(taken.target)}. Choose another."
+            f"The step name {name!r} already belongs to {qualified_name(taken.target)}. Choose another."
         )
-
-
-def _qualified_name(target: Any) -> str:
-    named = target if hasattr(target, "__qualname__") else type(target)
-    module = _script_module() if named.__module__ in ("__main__", "__mp_main__") else named.__module__
-    return f"{module}.{named.__qualname__}"
-
-
-def _script_module() -> str:
-    """The name under which a worker would import the running script."""
-    main = sys.modules["__main__"]
-    if spec := getattr(main, "__spec__", None):
-        return str(spec.name)
-    if not (file := getattr(main, "__file__", None)):
-        return "__main__"
-    path = Path(file).absolute()
-    parts = [path.stem]
-    while ((path := path.parent) / "__init__.py").exists() and path != Path.cwd():
-        parts.insert(0, path.name)
-    return ".".join(parts)

@@ -28,7 +28,7 @@ def limit_of(name: str, options: Options, arguments: list[str]) -> Limit:
 def _value_of(key: str, arguments: list[str]) -> codec.Json:
     """Looks in the item, if there is one, and then in the state."""
     for text in reversed(arguments):
-        if (value := codec.at_path(codec.loads(text), key)) is not codec.MISSING:
+        if (value := codec.at_path(codec.loads(codec.flattened_text(text)), key)) is not codec.MISSING:
             return value
     raise StepError(f"The state has no {key!r} (limit_by). Put it in the payload.")
 

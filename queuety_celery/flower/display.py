@@ -4,6 +4,7 @@ import json
 from datetime import UTC, datetime
 from typing import Any
 
+from .. import codec
 from ..queries.status import WorkflowSummary
 
 
@@ -18,8 +19,9 @@ def clip(text: str, limit: int) -> str:
 
 def as_json(value: Any, limit: int = 2_000) -> str:
     """Encoding stops at the limit, so a large value costs no more than a small one."""
-    flat = isinstance(value, list) and not any(isinstance(item, dict | list) for item in value[:limit])
-    encoder = json.JSONEncoder(indent=None if flat else 2, ensure_ascii=False, default=str)
+    value = codec.displayable(value, most=limit)
+    flat = isinstance(value, list) and not any(isinstance(item, dict | list) for item in value)
+    encoder = json.JSONEncoder(indent=None if flat else 2, ensure_ascii=False)
     text = ""
     for piece in encoder.iterencode(value):
         text += piece[: limit + 1]

@@ -15,6 +15,7 @@ from flower.views.monitor import Metrics
 from tornado.routing import URLSpec
 from tornado.web import HTTPError, RequestHandler, StaticFileHandler, authenticated
 
+from .. import codec
 from ..client import Queuety
 from ..errors import (
     ConfigurationError,
@@ -194,8 +195,8 @@ class ActionView(TabHandler):
 
     def _data(self) -> Any:
         try:
-            return json.loads(self.field("data") or "null")
-        except (ValueError, RecursionError) as error:
+            return codec.parse_typed(self.field("data") or "null", "the form")
+        except json.JSONDecodeError as error:
             raise InvalidArgument(f"The data is not JSON. {error}. Put text in double quotes.") from None
 
 

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from .. import codec
 from ..engine.core import Engine
 from ..engine.snapshot import not_found
 from ..errors import ResultTimeout, WorkflowCancelled, WorkflowFailed
@@ -24,12 +25,17 @@ def result_if_ended(engine: Engine, workflow_id: int) -> dict[str, Any] | None:
     def look(tx: Transaction) -> WorkflowState | None:
         if not (standing := workflows.standings(tx, [workflow_id]).get(workflow_id)):
             raise not_found(workflow_id)
-        return status(engine, tx, workflow_id) if standing.status in _ENDED else None
+        if standing.status not in _ENDED:
+            return None
+        # A program computes with a result, so it must never hold a placeholder.
+        read = codec.revive if standing.status == WorkflowStatus.COMPLETED else codec.preview
+        found = status(engine, tx, workflow_id, read)
+        return found if found.status == standing.status else None  # Else retried meanwhile.
 
     if not (ended := engine.database.read(look)):
         return None
     raise_if_unsuccessful(ended)
-    return ended.state if ended.status is WorkflowStatus.COMPLETED else None  # Else retried meanwhile.
+    return ended.state
 
 
 def raise_if_unsuccessful(workflow: WorkflowState) -> None:

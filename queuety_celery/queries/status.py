@@ -1,5 +1,6 @@
 """How a workflow looks from outside."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
@@ -62,14 +63,16 @@ class WorkflowState(WorkflowSummary):
     progress: dict[str, Any] | None = None
 
 
-def status(engine: Engine, tx: Transaction, workflow_id: int) -> WorkflowState:
+def status(
+    engine: Engine, tx: Transaction, workflow_id: int, read: Callable[[str], Any] = codec.preview
+) -> WorkflowState:
     if not (found := workflows.whole(tx, [workflow_id]).get(workflow_id)):
         raise not_found(workflow_id)
     snapshot = Snapshot(found.workflow, engine.definitions.of(tx, found.workflow, strict=False), found.state)
     return WorkflowState(
         **summary(found, snapshot.definition),
         **_activity(snapshot, tx),
-        state=codec.revive(found.state or "{}"),
+        state=read(found.state or "{}"),
         budget=_budget(snapshot),
     )
 
@@ -128,7 +131,7 @@ def _activity(snapshot: Snapshot, tx: Transaction) -> dict[str, Any]:
     fields = {"progress": fields.get("progress")}
     calls = [job for job in jobs.live(tx, workflow.id, _JOBS_LOOKED_AT) if job.slot >= jobs.CALL]
     if calls and calls[0].slot == jobs.CALL and calls[0].progress:
-        fields["progress"] = codec.revive(calls[0].progress)
+        fields["progress"] = codec.preview(calls[0].progress)
     delayed = [job for job in calls if job.reason]
     if delayed and not any(job.phase == "leased" for job in calls):
         first = min(delayed, key=lambda job: job.due_at)

@@ -49,16 +49,17 @@ def timeline(
     ):
         entries += page
         after = page[-1].id
-    return [_entry(definition, entry, entry.data and codec.revive(entry.data)) for entry in entries]
+    return [_entry(definition, entry, entry.data and codec.preview(entry.data)) for entry in entries]
 
 
 def state_at(engine: Engine, tx: Transaction, workflow_id: int, step: str | int) -> dict[str, Any]:
-    state: dict[str, Any] = codec.restore(replay.after(tx, Snapshot.load(engine, tx, workflow_id), step)[1])
+    _, stored, _ = replay.after(tx, Snapshot.load(engine, tx, workflow_id), step)
+    state: dict[str, Any] = codec.preview(codec.dumps(stored))
     return state
 
 
 def export(engine: Engine, tx: Transaction, workflow_id: int) -> dict[str, Any]:
-    """Values are in their stored form: what JSON has no type for carries kombu's type tags."""
+    """Values are in their stored form: what JSON has no type for carries a type tag."""
     if not (found := workflows.whole(tx, [workflow_id]).get(workflow_id)):
         raise not_found(workflow_id)
     definition = engine.definitions.of(tx, found.workflow, strict=False)

@@ -45,7 +45,7 @@ def test_a_workflow_is_cancelled_even_if_the_command_cannot_read_its_state(cli, 
     register_type(complex, "tests.complex", str, complex)  # In this process alone.
     number = checkout(queuety).dispatch({"impedance": 1j})
 
-    assert "tests.complex" in cli("cancel", number, code=2).stderr
+    assert "Now: cancelled" in cli("cancel", number).stdout
     assert queuety.workflow_status(number).status == "cancelled"
 
 

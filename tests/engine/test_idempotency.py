@@ -2,11 +2,14 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from decimal import Decimal
 
 import pytest
+from sqlalchemy import text
 
 from queuety_celery import DefinitionError, IdempotencyConflict, UnstorableValue, step
 from tests.support import ledger
+from tests.support.values import TWICE, Card, Token
 
 
 @step
@@ -38,6 +41,62 @@ def test_another_payload_is_a_conflict_that_carries_the_id(queuety, order):
 
     assert conflict.value.workflow_id == first
     assert len(queuety.list_workflows()) == 1
+
+
+SAME = {
+    "encrypted": (Card("4111"), Card("4111")),
+    "encrypted, with no __eq__": (Token("4111"), Token("4111")),
+    "encrypted in a set and a key": ([{Card("1"), Card("2")}, {Card("3"): 1}],) * 2,
+    "NaN beside an encrypted value": ([Decimal("sNaN"), Card("4111")],) * 2,
+    "a set's order": ({0, 8}, {8, 0}),
+    "the order of number keys": ({1: "a", 2: "b"}, {2: "b", 1: "a"}),
+    "trailing zeros": (Decimal("19.9"), Decimal("19.90")),
+}
+DIFFERENT = {
+    "encrypted": (Card("4111"), Card("4112")),
+    "encrypted, with no __eq__": (Token("4111"), Token("4112")),
+    "a key's type": ({"7": 30}, {7: 30}),
+    "a bool": ([1], [True]),
+    "the fold": (TWICE, TWICE.replace(fold=1)),
+}
+
+
+@pytest.mark.parametrize("kind", SAME)
+def test_equal_values_are_a_repeat_however_they_are_encoded(queuety, order, kind):
+    first, again = (order.dispatch({"value": value}, idempotency_key="k") for value in SAME[kind])
+    queuety.signal(first, "paid", "another")
+    for value in SAME[kind]:
+        queuety.signal(first, "paid", value, idempotency_key="k")
+
+    assert again == first
+    assert [each.event for each in queuety.workflow_timeline(first)].count("signal") == 2
+
+
+@pytest.mark.parametrize("kind", DIFFERENT)
+def test_different_values_are_a_conflict(queuety, order, kind):
+    one, other = DIFFERENT[kind]
+    first = order.dispatch({"value": one}, idempotency_key="k")
+    queuety.signal(first, "paid", other)  # It is no repeat of a signal that came without the key.
+    queuety.signal(first, "paid", one, idempotency_key="k")
+
+    with pytest.raises(IdempotencyConflict):
+        order.dispatch({"value": other}, idempotency_key="k")
+    with pytest.raises(IdempotencyConflict):
+        queuety.signal(first, "paid", other, idempotency_key="k")
+    with pytest.raises(IdempotencyConflict):
+        queuety.signal(first, "refunded", one, idempotency_key="k")
+
+
+@pytest.mark.parametrize("backend", ["mysql"], indirect=True)
+def test_values_are_compared_whatever_the_callers_transaction_can_see(order, sql_engine):
+    payload = {"card": Card("4111")}
+    with sql_engine.connect().execution_options(isolation_level="REPEATABLE READ") as connection:
+        connection.execute(text("SELECT COUNT(*) FROM queuety_workflows"))
+        newer = order.dispatch(payload, idempotency_key="newer")
+        own = order.dispatch(payload, idempotency_key="own", connection=connection)
+
+        assert order.dispatch(payload, idempotency_key="newer", connection=connection) == newer
+        assert order.dispatch(payload, idempotency_key="own", connection=connection) == own
 
 
 def test_a_key_is_scoped_to_the_name_and_not_the_definition(queuety, order):

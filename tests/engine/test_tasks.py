@@ -62,7 +62,7 @@ def test_parameters_are_filled_by_name_and_the_required_ones_positionally(flow, 
         return {"args": self.request.args, "kwargs": self.request.kwargs}
 
     state = run(flow.then(send), {"amount": 3, "to": "a", "copy": True, "urgent": 1, "other": 0}).state
-    assert (state["args"], state["kwargs"]) == (["a", 3], {"copy": True, "urgent": 1})
+    assert (state["args"], state["kwargs"]) == (("a", 3), {"copy": True, "urgent": 1})
 
 
 @pytest.mark.parametrize(

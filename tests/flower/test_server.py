@@ -1,5 +1,6 @@
 """The tab over HTTP: who may use it, its size, its metrics, and what it must not do to Flower."""
 
+import html
 import re
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from queuety_celery import Queuety, step
 from tests.flower.server import BASIC_AUTH, Flower
 from tests.support.servers import HOST
+from tests.support.values import EVERYDAY, Card
 from tests.support.waiting import wait_until
 
 OWN_APP = """
@@ -131,6 +133,25 @@ def test_answers_carry_their_data(shop, action, outcome):
     state = shop.guarded.http.get(f"/workflows/{workflow_id}/export").json()["state"]
     assert state["decision"]["outcome"] == outcome
     assert state["decision"]["data"] == state["input"] == {"a": "<é>"}
+
+
+def test_every_type_is_shown_and_one_that_flower_does_not_know_has_a_placeholder(shop):
+    keys = {(1, "a"): 1, 7: 2, "7": 3}
+    payload = {"card": Card("4111"), "keys": keys, **EVERYDAY}
+    path = f"/workflows/{shop.engine.workflow('typed').wait_for_signal('go').dispatch(payload)}"
+
+    shown = html.unescape(shop.guarded.http.get(path).raise_for_status().text)
+    assert "<unreadable: tests.card>" in shown
+    assert "<unreadable: tests.support.values.Status.PAID>" in shown
+    for words in ("09:00:00-05:00[America/New_York]", '"7 (2)": 3', "/srv/a b.pdf", "-1 day, 0:00:00.000001"):
+        assert words in shown
+    assert shop.guarded.post(f"{path}/cancel").status_code == 303
+
+
+def test_very_deep_json_is_explained(shop, waiting):
+    answer = shop.guarded.post(f"{waiting}/signal", name="go", data="[" * 20_000 + "]" * 20_000)
+
+    assert (answer.status_code, "more than 100 deep" in answer.text) == (400, True)
 
 
 def follow_older(flower, path, row):

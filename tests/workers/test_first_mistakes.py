@@ -21,7 +21,7 @@ from tests.support.waiting import wait_until
 
 @step
 def load_order(state):
-    return {"order": {"tags": {"gift"}}}
+    return {"order": {"tags": iter(["gift"])}}
 
 
 def forgot_the_decorator(state):
@@ -30,10 +30,10 @@ def forgot_the_decorator(state):
 
 def test_an_unstorable_value(module_cluster):
     workflow = module_cluster.queuety.workflow("w").then(load_order)
-    path_cause_and_fix = r"(?s)(?=.*order.*tags)(?=.*\bset\b)(?=.*(?i:convert|register))"
+    path_cause_and_fix = r"(?s)(?=.*order.*tags)(?=.*\blist_iterator\b)(?=.*(?i:convert|register))"
 
     with pytest.raises(UnstorableValue, match=path_cause_and_fix):
-        workflow.dispatch({"order": {"tags": {"gift"}}})
+        workflow.dispatch({"order": {"tags": iter(["gift"])}})
     with pytest.raises(WorkflowFailed, match=path_cause_and_fix):
         module_cluster.results([workflow.dispatch()])
 

@@ -16,7 +16,7 @@ from ...worker.handlers.call import OwnRetry, alarm
 from ...worker.handlers.context import StepContext
 from ..facts import WorkerFacts
 from ..traced_call import TracedCall, intercept
-from . import canvas, groups, values
+from . import canvas, groups, serializing, values
 from .adapter import TaskHandler
 from .values import Bound
 
@@ -31,11 +31,15 @@ class TaskCall(TracedCall):
         self._step = StepContext(running)
         self._retry: Retry | None = None
         self.id = str(uuid.uuid5(uuid.NAMESPACE_OID, self._step.key))
-        (state, *given), bound = map(attempt.revive, attempt.claim.arguments or ()), Bound.parse(ref.bound)
+        texts = ref.bound or "{}", *(attempt.claim.arguments or ())
+        fixed, state, *given = (attempt.revive(serializing.text_for(task, text)) for text in texts)
+        bound = Bound(**fixed)
         if ref.calling == "by_name":
-            self.args, self.kwargs = values.arguments(task, ref, bound, state, given)
+            args, kwargs = values.arguments(task, ref, bound, state, given)
         else:
-            self.args, self.kwargs = canvas.arguments(task, ref, bound, state, running)
+            args, kwargs = canvas.arguments(task, ref, bound, state, running)
+        self.args = tuple(serializing.delivered(task, each) for each in args)
+        self.kwargs = {name: serializing.delivered(task, each) for name, each in kwargs.items()}
         soft = bound.soft_time_limit or task.soft_time_limit or facts.soft_time_limit
         self._limits = running.options.timeout, soft or task.app.conf.task_soft_time_limit
         self.request = {"retries": running.job.retries, "timelimit": self._limits}
@@ -60,7 +64,7 @@ class TaskCall(TracedCall):
             self._retry = retry
         if self._retry:  # Raised, or asked for with throw=False.
             raise self._granted(self._retry)
-        return values.output(self._ref, self._running, self.result)
+        return values.output(self.task, self._ref, self._running, self.result)
 
     def _granted(self, retry: Retry) -> BaseException:
         """What the task's wish to be retried comes to."""
@@ -97,9 +101,9 @@ class TaskCall(TracedCall):
         if task_id not in (None, self.id):
             own(task_id, state, meta, **options)
         elif isinstance(meta, dict):
-            self._step.progress(**{str(key): value for key, value in meta.items()})
+            self._step.progress(**{str(key): serializing.storable(value) for key, value in meta.items()})
         else:
-            self._step.progress(state=state, meta=meta)
+            self._step.progress(state=state, meta=serializing.storable(meta))
 
     def replace(self, own: Callable[..., Any], sig: Any) -> NoReturn:
         raise StepError(

@@ -17,6 +17,7 @@ from ...errors import StepError
 from ...store.tables.jobs import Role
 from ...worker.handlers.context import StepContext
 from ...worker.handlers.running import Running
+from . import serializing
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -33,11 +34,9 @@ class Bound(NamedTuple):
 
     def text(self) -> str | None:
         fixed = {name: value for name, value in self._asdict().items() if value}
-        return codec.dumps(codec.prepare(fixed, "signature")) if fixed else None
-
-    @classmethod
-    def parse(cls, text: str | None) -> Bound:
-        return cls(**codec.revive(text)) if text else cls()
+        if self.args:
+            fixed["args"] = list(self.args)
+        return codec.dumps(codec.prepare(serializing.storable(fixed), "signature")) if fixed else None
 
 
 @lru_cache(maxsize=1024)
@@ -80,18 +79,20 @@ def _need(state: dict[str, Any], key: str, parameter: str, ref: HandlerRef) -> A
     return value
 
 
-def output(ref: HandlerRef, running: Running, value: Any) -> Any:
+def output(task: Task, ref: HandlerRef, running: Running, value: Any) -> Any:
     """Where only a dict can be merged, any other value goes under a name."""
     if ref.calling == "chained":
-        return {RESULT: value}
-    if value is None or isinstance(value, dict) or (role := running.job.role) in cleanup.ROLES:
+        return {RESULT: serializing.result(task, value)}
+    if value is None or (role := running.job.role) in cleanup.ROLES:
         return value
-    step = running.step
+    step, value = running.step, serializing.storable(value)
     if role is Role.ITEM and isinstance(step, Parallel):  # Branches share their step's name.
-        return {ref.short_name.lstrip("_"): value}
-    if role is Role.REDUCER or (role is Role.STEP and isinstance(step, Call) and not step.result_key):
-        return {StepContext(running).name.lstrip("_"): value}
-    return value
+        name = ref.short_name
+    elif role is Role.REDUCER or (role is Role.STEP and isinstance(step, Call) and not step.result_key):
+        name = StepContext(running).name
+    else:
+        return value
+    return serializing.with_text_keys(value) if isinstance(value, dict) else {name.lstrip("_"): value}
 
 
 def ignored(ref: HandlerRef, running: Running) -> Any:

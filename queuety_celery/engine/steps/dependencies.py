@@ -85,7 +85,7 @@ def _ids(step: WorkflowWait, transition: Transition) -> list[int]:
         return _group(transition, step.group_key)
     given = codec.loads(step.bound) if step.bound else look_up(transition, step.state_key or "", "workflows")
     ids = []
-    for value in given if isinstance(given, list) else [given]:
+    for value in given if isinstance(given, list | set | frozenset) else [given]:
         if (workflow_id := checks.workflow_id(value)) is None:
             raise StepError(
                 f"state[{step.state_key!r}] must hold workflow ids, and {value!r:.80} is not one."

@@ -36,7 +36,7 @@ class RepeatKind(Kind[Repeat]):
 def _decide(step: Repeat, transition: Transition, value: Any, details: dict[str, Any] | None = None) -> Done:
     loops, position = transition.workflow.loops, transition.workflow.position
     passes = loops.get(position, (0, 0))[1] + 1
-    if (value == codec.revive(step.expected)) == step.until:
+    if (value == codec.comparable(step.expected)) == step.until:
         loops.pop(position, None)
         return Done(details=details)
     if step.max_iterations is None or passes < step.max_iterations:

@@ -4,7 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
-from ...codec import MISSING, Json, at_path, is_control_key, prepare, restore
+from ... import codec
+from ...codec import MISSING, Json
 from ...definition import checks
 from ...definition.model import BaseStep, WaitStep
 from ...errors import StepError, WaitTimeout
@@ -80,9 +81,9 @@ def accept_output(value: Any) -> tuple[dict[str, Json], str | None]:
             "Return a dict or None, or give the step a result_key."
         )
     output = dict(value)
-    for key in filter(is_control_key, value):
+    for key in filter(codec.is_control_key, value):
         del output[key]
-    return prepare(output, "output"), next_step(value)
+    return codec.prepare_entries(output, "output"), next_step(value)
 
 
 def next_step(value: dict[Any, Any]) -> str | None:
@@ -93,10 +94,10 @@ def next_step(value: dict[Any, Any]) -> str | None:
 
 
 def look_up(transition: Transition, path: str, what: str) -> Any:
-    """The value in the state under a key or a dotted path."""
+    """The value in the state under a key or a dotted path, as `codec.comparable` gives it."""
     key = path if path in transition.state else path.partition(".")[0]
-    value = at_path({key: restore(transition.state[key])}, path) if key in transition.state else MISSING
-    if value is MISSING:
+    part = {key: codec.comparable(codec.dumps(transition.state[key]))} if key in transition.state else {}
+    if (value := codec.at_path(part, path)) is MISSING:
         raise StepError(
             f"The state has no {path!r} ({what}). Its keys are: {checks.listing(transition.state)}."
         )
@@ -104,7 +105,7 @@ def look_up(transition: Transition, path: str, what: str) -> Any:
 
 
 def items_of(transition: Transition, key: str) -> list[Json]:
-    if not isinstance(items := transition.state.get(key), list):
+    if (items := codec.items_of(transition.state.get(key))) is None:
         found = look_up(transition, key, "items_key")
         where = "a list" if key in transition.state else "a list at the top level of the state"
         raise StepError(f"state[{key!r}] must be {where}, not {type(found).__name__}.")

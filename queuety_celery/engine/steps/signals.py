@@ -5,7 +5,7 @@ from typing import Any
 from ... import codec
 from ...definition import checks
 from ...definition.model import ANSWERS, APPROVED, SignalWait
-from ...errors import Rejected
+from ...errors import Rejected, UnstorableValue
 from ...store.db.transaction import Transaction
 from ...store.tables import signals
 from ...store.tables.signals import Signal
@@ -40,7 +40,10 @@ class SignalKind(Kind[SignalWait]):
     def describe(self, step: SignalWait, snapshot: Snapshot, tx: Transaction) -> dict[str, Any]:
         if not (waiting := snapshot.workflow.waiting):
             return {}
-        found = matches(step, snapshot.workflow, waiting, tx)
+        try:
+            found = matches(step, snapshot.workflow, waiting, tx)
+        except UnstorableValue:  # Only a process that knows the type can tell.
+            found = []
         matched = [signal.name for signal in found]
         # Once it is satisfied, one more would be left over for a later wait.
         wanted = () if satisfied(step, found) else step.signals
@@ -50,7 +53,7 @@ class SignalKind(Kind[SignalWait]):
             "result_key": step.result_key,
             "quorum": step.quorum,
             "correlation_key": step.correlation_key,
-            "correlation_value": waiting.correlation and codec.revive(waiting.correlation),
+            "correlation_value": waiting.correlation and codec.preview(waiting.correlation),
         }
         return {"wait_mode": step.mode, "waiting_for": list(step.signals), "wait_details": details}
 
@@ -72,11 +75,11 @@ def satisfied(step: SignalWait, matched: list[Signal]) -> bool:
 def fits(step: SignalWait, waiting: Waiting, text: str) -> bool:
     if not (step.match_payload or waiting.correlation):
         return True
-    data = codec.revive(text)
-    if step.match_payload and not _includes(data, codec.revive(step.match_payload)):
+    data = codec.comparable(text)
+    if step.match_payload and not _includes(data, codec.comparable(step.match_payload)):
         return False
     if step.correlation_key and waiting.correlation:
-        return _same(codec.at_path(data, step.correlation_key), codec.revive(waiting.correlation))
+        return _same(codec.at_path(data, step.correlation_key), codec.comparable(waiting.correlation))
     return True
 
 

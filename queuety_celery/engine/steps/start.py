@@ -39,12 +39,14 @@ def _inherited(step: Start, transition: Transition) -> Payload:
 
 
 def _payload(step: Start, index: int, item: codec.Json) -> Payload:
-    if (keys := codec.keys_of(item)) is None:
+    if (entries := codec.entries_of(item)) is None:
         return {step.payload_key: item}
-    if control := next(filter(codec.is_control_key, keys), None):
-        raise StepError(
-            f"state[{step.items_key!r}][{index}] cannot be a payload: "
-            f"its key {control!r:.80} starts with '_'. "
-            "Rename that key, or wrap the item in a dict."
-        )
-    return dict(item)
+    for key, _ in entries:
+        if not isinstance(key, str) or codec.is_control_key(key):
+            fault = "starts with '_'" if isinstance(key, str) else "is not a string"
+            raise StepError(
+                f"state[{step.items_key!r}][{index}] cannot be a payload: "
+                f"its key {codec.preview(codec.dumps(key))!r:.80} {fault}. "
+                "Rename that key, or wrap the item in a dict."
+            )
+    return dict(entries)

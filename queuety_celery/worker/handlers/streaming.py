@@ -33,12 +33,10 @@ class Recorder:
         )
 
     def add(self, text: object) -> None:
-        if not isinstance(text, str):
+        if not (isinstance(text, str) and isinstance(plain := codec.prepare(text, "chunk"), str)):
             raise StepError(f"stream() must yield strings, not {type(text).__name__}.")
-        codec.dumps_within(
-            codec.prepare(text, "chunk"), self._running.engine.settings.max_state_bytes, "A chunk"
-        )
-        self._store(Chunk(self._seq + 1, text, False))
+        codec.dumps_within(plain, self._running.engine.settings.max_state_bytes, "A chunk")
+        self._store(Chunk(self._seq + 1, plain, False))
 
     def reset(self) -> None:
         if self.texts:
