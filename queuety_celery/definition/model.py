@@ -381,7 +381,7 @@ class Definition(Description, frozen=True, dict=True, tag_field="kind", tag="wor
         return msgspec.convert(document, cls)
 
 
-class Unreadable(Definition, frozen=True, kw_only=True, tag="unreadable"):
+class UnreadableDefinition(Definition, frozen=True, kw_only=True, tag="unreadable"):
     """Stands in, with no steps, for a stored definition that this process cannot read."""
 
     problem: str

@@ -1,6 +1,7 @@
 """`@step`, and the registry that it fills. Nothing but what is registered here is ever called."""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar, Unpack, overload

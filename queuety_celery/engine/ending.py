@@ -2,7 +2,7 @@
 
 import msgspec
 
-from ..definition.model import Unreadable
+from ..definition.model import UnreadableDefinition
 from ..errors import ConfigurationError, Failure
 from ..store.tables import history, jobs
 from ..store.tables.jobs import CALL, DEADLINE, Role
@@ -24,7 +24,7 @@ def end(transition: Transition, outcome: WorkflowStatus, failure: Failure | None
     workflow, definition = transition.workflow, transition.definition
     workflow.outcome, workflow.error = outcome, failure or workflow.error
     transition.log(history.Event(outcome.value), {"error": msgspec.to_builtins(failure)} if failure else None)
-    if isinstance(definition, Unreadable):
+    if isinstance(definition, UnreadableDefinition):
         owned.cancel_all(transition)
     elif transition.ended_for_good:
         kind_of(transition.step).stop(transition.step, transition)
@@ -38,7 +38,7 @@ def end(transition: Transition, outcome: WorkflowStatus, failure: Failure | None
             jobs.delete_unless_leased(transition.tx, workflow.id, job.slot)
     unpause(transition)
     workflow.cleanup, workflow.hook_failed = "draining", False
-    if not isinstance(definition, Unreadable):
+    if not isinstance(definition, UnreadableDefinition):
         return wind_down(transition)
     # There may be steps to undo. As a failed cleanup this is seen, and a retry goes on with it.
     workflow.cleanup, workflow.cleanup_error = (

@@ -4,11 +4,12 @@ A job that may not start is `limited`: it has no worker, no hint and no timer. W
 limiter calls up the first few in line, and the reconciler does so if nobody else has.
 """
 
+from contextlib import suppress
 from dataclasses import replace
 
 from .. import codec
 from ..definition.options import Options
-from ..errors import StepError
+from ..errors import StepError, UnstorableValue
 from ..store.db.sql import micros
 from ..store.db.transaction import Transaction
 from ..store.tables import jobs, limits
@@ -29,8 +30,21 @@ def _value_of(key: str, arguments: list[str]) -> codec.Json:
     """Looks in the item, if there is one, and then in the state."""
     for text in reversed(arguments):
         if (value := codec.at_path(codec.loads(codec.flattened_text(text)), key)) is not codec.MISSING:
-            return value
+            return _stable(key, value)
     raise StepError(f"The state has no {key!r} (limit_by). Put it in the payload.")
+
+
+def _stable(key: str, value: codec.Json) -> codec.Json:
+    """Equal values must name one limit, which those of an encrypting type, for one, would not."""
+    if isinstance(value, dict | list):
+        with suppress(UnstorableValue):  # If this process lacks the type, the handler's attempt says so.
+            revived = codec.restore(value)
+            if codec.prepare(revived, key) != codec.prepare(revived, key):
+                raise StepError(
+                    f"The value under {key!r} (limit_by) is encoded differently each time, so it would limit "
+                    "nothing. Limit by an id or a hash of it."
+                )
+    return value
 
 
 def slack(seconds: float) -> float:

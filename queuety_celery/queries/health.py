@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..definition.model import Unreadable
+from ..definition.model import UnreadableDefinition
 from ..engine.core import Engine
 from ..store.db.sql import micros
 from ..store.db.transaction import Transaction
@@ -29,7 +29,9 @@ def health(engine: Engine, tx: Transaction) -> Health:
     errors = {
         found.workflow.id: definition.problem
         for found in listing.by_id(tx, stranded | stats.one_of_each_definition(tx))
-        if isinstance(definition := engine.definitions.of(tx, found.workflow, strict=False), Unreadable)
+        if isinstance(
+            definition := engine.definitions.of(tx, found.workflow, strict=False), UnreadableDefinition
+        )
     }
     workflows = [status(engine, tx, workflow_id) for workflow_id in stranded - errors.keys()]
     return Health(

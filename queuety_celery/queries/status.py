@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from .. import codec
-from ..definition.model import Definition, Unreadable
+from ..definition.model import Definition, UnreadableDefinition
 from ..engine import cleanup
 from ..engine.core import Engine
 from ..engine.snapshot import Snapshot, not_found
@@ -100,7 +100,7 @@ def summary(found: Listed, definition: Definition) -> dict[str, Any]:
         "forked_from": workflow.forked_from,
         "definition_version": definition.version,
         "definition_hash": workflow.definition,
-        "definition_error": definition.problem if isinstance(definition, Unreadable) else None,
+        "definition_error": definition.problem if isinstance(definition, UnreadableDefinition) else None,
         "idempotency_key": workflow.idempotency_key,
         "created_at": moment(found.created_at),
         "finished_at": moment(found.finished_at) if found.finished_at else None,
@@ -118,7 +118,7 @@ def _activity(snapshot: Snapshot, tx: Transaction) -> dict[str, Any]:
     workflow = snapshot.workflow
     if not workflow.entered or workflow.outcome in (WorkflowStatus.COMPLETED, WorkflowStatus.CANCELLED):
         return {}
-    if isinstance(snapshot.definition, Unreadable):
+    if isinstance(snapshot.definition, UnreadableDefinition):
         return {}
     step = snapshot.definition.steps[workflow.position]
     fields = kind_of(step).describe(step, snapshot, tx)

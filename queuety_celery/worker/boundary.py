@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from ..definition.model import Unreadable
+from ..definition.model import UnreadableDefinition
 from ..engine import calls, control
 from ..engine.cancels import PendingCancels
 from ..engine.core import Engine
@@ -122,7 +122,7 @@ class Boundary:
         for group in _by_workflow(applied.recorded):
             snapshot, workflow_id = group[0].claim.snapshot, group[0].claim.job.workflow_id
             if snapshot.revision != revisions[workflow_id]:
-                strict = not isinstance(snapshot.definition, Unreadable)
+                strict = not isinstance(snapshot.definition, UnreadableDefinition)
                 snapshot = Snapshot.load(self._engine, tx, workflow_id, strict=strict)
             transition = applied.transitions[workflow_id] = Transition(self._engine, tx, snapshot)
             if workflow_id in cancelled:  # First, so that a result is compensated and leads to nothing new.

@@ -11,7 +11,7 @@ from functools import partial
 from operator import itemgetter
 from typing import NamedTuple
 
-from ..definition.model import Unreadable
+from ..definition.model import UnreadableDefinition
 from ..definition.options import RANKS
 from ..engine import calls
 from ..engine.cancels import PendingCancels
@@ -181,7 +181,9 @@ class Claimer:
                 loaded = workflows.decode_row(row)
                 snapshots[job.workflow_id] = Snapshot.of(self._engine, tx, loaded, strict=False)
             definition = (snapshot := snapshots[job.workflow_id]).definition
-            if isinstance(definition, Unreadable) and (definition.newer or job.role not in jobs.CANCELS):
+            if isinstance(definition, UnreadableDefinition) and (
+                definition.newer or job.role not in jobs.CANCELS
+            ):
                 return self._put_aside(tx, job, snapshot.workflow, definition)
             claim = Claim(self._engine, job, snapshot, headers=row[-2])
         except Exception as error:  # Raised from here, it would fail every claim that comes to this job.
@@ -202,7 +204,7 @@ class Claimer:
         return claim
 
     def _put_aside(
-        self, tx: Transaction, job: Job, workflow: Workflow, definition: Unreadable
+        self, tx: Transaction, job: Job, workflow: Workflow, definition: UnreadableDefinition
     ) -> Claim | None:
         if definition.newer or not workflow.half_undone or job.role is Role.RETRY:
             return self._bounce(tx, job, "cannot read the workflow's definition", definition.problem)

@@ -150,3 +150,15 @@ def test_a_refused_dispatch_leaves_its_key_free(make_queuety):
 def test_a_builder_with_a_key_is_refused_as_a_child(order, nest):
     with pytest.raises(DefinitionError, match="idempotency key"):
         nest(order, order.idempotency_key("k"))
+
+
+@step(concurrency_limit=1, limit_by="card")
+def charge_card(state):
+    pass
+
+
+def test_a_limit_by_an_encrypted_value_is_refused_since_it_would_limit_nothing(queuety, run):
+    charge = queuety.workflow("charge").then(charge_card)
+
+    assert "encoded differently each time" in run(charge, {"card": Card("4111")}).error.message
+    assert run(charge, {"card": Decimal("4111")}).status == "completed"

@@ -179,3 +179,30 @@ def test_a_step_that_overruns_while_it_holds_its_connection_times_out(queuety, r
     status = run(queuety.workflow("slow").then(overruns_with_its_connection))
 
     assert (status.status, status.error.type) == ("failed", "StepTimeout")
+
+
+meanwhile = []
+
+
+@step
+def echo_after_other_work(state, item):
+    while meanwhile:
+        meanwhile.pop()()
+
+
+def test_an_item_in_a_set_whose_workflow_has_gone_on_to_another_fan_out_is_dropped(make_queuety):
+    queuety = make_queuety(burst_seconds=20)
+    race = queuety.workflow("race").for_each("items", echo_after_other_work, mode="first_success")
+    race = race.parallel([queuety.workflow("child").wait_for_signal("go")] * 2)
+    learn_that_it_is_quick(queuety, race, {"items": [0]})
+    hints = hints_of(queuety)
+    ids = race.dispatch_many([{"items": [0, 1]}] * 2)
+    for hint in list(hints):
+        queuety._runtime.executor.run(hint, backlog_aware=False)
+    queuety._engine.database.dialect.offset += 21_000_000
+    meanwhile.append(queuety.run_until_idle)  # While the set holds an item of each, the others win.
+
+    queuety._runtime.executor.run(hints[2])
+
+    assert not meanwhile
+    assert [queuety.workflow_status(each).status for each in ids] == ["waiting_for_workflows"] * 2

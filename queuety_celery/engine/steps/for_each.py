@@ -119,7 +119,8 @@ class ForEachKind(FanOutKind[ForEach]):
         workflow_id, slots = snapshot.workflow.id, [job.slot for job in taken]
         if taken[0].role is Role.ITEM:
             inputs = parts.inputs(tx, workflow_id, [SHARED, *slots])
-            return [[inputs[SHARED], inputs[slot]] for slot in slots] if slots[-1] in inputs else []
+            # If the step is over, these are a later one's parts, and may lack any of the slots.
+            return [[inputs[SHARED], inputs[slot]] for slot in slots] if len(inputs) > len(slots) else []
         [state], tally = super().arguments(step, snapshot, taken, tx), joins.load(tx, workflow_id)
         return [[*state, codec.dumps(_outcome(step, tx, workflow_id, tally))]] if tally else []
 

@@ -4,7 +4,7 @@ from typing import TypeVar
 
 import msgspec
 
-from ...definition.model import Definition, Unreadable
+from ...definition.model import Definition, UnreadableDefinition
 from ...definition.options import Options
 from ...errors import ConfigurationError
 from ..db.database import Database
@@ -41,7 +41,7 @@ class Definitions:
         _remember(self._committed, definition.stored.hash, None)
 
     def of(self, tx: Transaction, workflow: Workflow, *, strict: bool = True) -> Definition:
-        """Unless it is `strict`, a definition that cannot be read gives an `Unreadable`, not an error."""
+        """If it cannot be read: an error or, unless `strict`, an `UnreadableDefinition`."""
         key = workflow.uid if workflow.bound else workflow.definition
         if definition := self._parsed.get(key):
             return definition
@@ -68,7 +68,9 @@ class Definitions:
         if strict:
             raise ConfigurationError(problem)
         name, queue = (text and text.decode() for text in tx.rows(_NAME_AND_QUEUE, id=workflow.id)[0])
-        return Unreadable(name=name, defaults=Options(queue=queue or None), problem=problem, newer=newer)
+        return UnreadableDefinition(
+            name=name, defaults=Options(queue=queue or None), problem=problem, newer=newer
+        )
 
 
 def insert(tx: Transaction, definition: Definition) -> None:
