@@ -38,7 +38,8 @@ def main(queuety):
         print(f"  {group}: {', '.join(names)}")
 
     print("Legal approves the text")
-    queuety.approve_workflow(needs[0], {"by": "legal"})
+    review = status_when(queuety, needs[0], lambda s: s.question)
+    queuety.approve_workflow(review.workflow_id, {"by": "legal"}, question=review.question)
     print(f"Published: {queuety.result(workflow_id, timeout=30)['page']}")
 
 

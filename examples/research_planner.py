@@ -39,10 +39,13 @@ class Draft(StreamingStep):
 
 
 def show_draft(queuety, workflow_id, revision):
+    """Returns the id of the question about this draft, so that no answer to it can reach another."""
     print(f"Draft {revision}: ", end="")
     for chunk in queuety.stream(workflow_id, "draft"):
         print(chunk.text, end="", flush=True)
     print()
+    asking = status_when(queuety, workflow_id, lambda s: s.question and s.state["revision"] == revision)
+    return asking.question
 
 
 def main(queuety):
@@ -62,13 +65,13 @@ def main(queuety):
     state = status_when(queuety, workflow_id, lambda s: "agent_results" in s.state).state
     print(f"{len(state['agent_results'])} of {len(state['agent_workflow_ids'])} agents reported")
 
-    show_draft(queuety, workflow_id, 1)
+    question = show_draft(queuety, workflow_id, 1)
     print("The reviewer rejects it")
-    queuety.reject_workflow(workflow_id, {"add": "Grants cover a third."})
+    queuety.reject_workflow(workflow_id, {"add": "Grants cover a third."}, question=question)
 
-    show_draft(queuety, workflow_id, 2)
+    question = show_draft(queuety, workflow_id, 2)
     print("The reviewer approves it")
-    queuety.approve_workflow(workflow_id)
+    queuety.approve_workflow(workflow_id, question=question)
 
     final = queuety.result(workflow_id, timeout=30)
     print(f"Revision {final['revision']} is {final['decision']['outcome']}: {final['draft']}")

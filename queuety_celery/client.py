@@ -170,11 +170,12 @@ class Queuety:
         name: str,
         data: Any = None,
         *,
+        question: str | None = None,
         idempotency_key: str | None = None,
         connection: Any = None,
     ) -> None:
-        """Send a signal. It is kept until a wait consumes it."""
-        message = Message.of(self._engine, _id(workflow_id), name, data, idempotency_key)
+        """Send a signal. It is kept until a wait consumes it, unless it is the answer to one question."""
+        message = Message.of(self._engine, _id(workflow_id), name, data, idempotency_key, question)
         signal.signal(self._engine, message, connection)
 
     def approve_workflow(
@@ -182,31 +183,34 @@ class Queuety:
         workflow_id: WorkflowId,
         data: Any = None,
         *,
+        question: str | None = None,
         step: str | None = None,
         idempotency_key: str | None = None,
     ) -> None:
-        """Answer the wait that is open or, as the workflow's first answer, one that is still to come."""
-        self._answer(APPROVED, workflow_id, data, step, idempotency_key)
+        """Answer the `question` that the status gave. Leave that out only where no other can be meant."""
+        self._answer(APPROVED, workflow_id, data, question, step, idempotency_key)
 
     def reject_workflow(
         self,
         workflow_id: WorkflowId,
         data: Any = None,
         *,
+        question: str | None = None,
         step: str | None = None,
         idempotency_key: str | None = None,
     ) -> None:
-        self._answer(REJECTED, workflow_id, data, step, idempotency_key)
+        self._answer(REJECTED, workflow_id, data, question, step, idempotency_key)
 
     def submit_workflow_input(
         self,
         workflow_id: WorkflowId,
         data: Any = None,
         *,
+        question: str | None = None,
         step: str | None = None,
         idempotency_key: str | None = None,
     ) -> None:
-        self._answer(INPUT, workflow_id, data, step, idempotency_key)
+        self._answer(INPUT, workflow_id, data, question, step, idempotency_key)
 
     def stream(self, workflow_id: WorkflowId, step: str | None = None, after: int = 0) -> Iterator[Chunk]:
         """The chunks of a streaming step, live and in order, from the one after the `seq` given."""
@@ -303,9 +307,16 @@ class Queuety:
         return Reader(self._engine, _id(workflow_id), step, after, self._runtime.help_along)
 
     def _answer(
-        self, name: str, workflow_id: WorkflowId, data: Any, step: str | None, key: str | None
+        self,
+        name: str,
+        workflow_id: WorkflowId,
+        data: Any,
+        question: str | None,
+        step: str | None,
+        key: str | None,
     ) -> None:
-        signal.answer(self._engine, Message.of(self._engine, _id(workflow_id), name, data, key), step)
+        message = Message.of(self._engine, _id(workflow_id), name, data, key, question)
+        signal.answer(self._engine, message, step)
 
     def _read_settings(self) -> Settings:
         return read_settings(self._keywords, {} if self.app is None else self.app.conf)

@@ -142,13 +142,13 @@ def test_a_draft_streams_live_and_resumes_from_the_last_event(review):
 def test_an_approval_publishes_the_draft_and_counts_once(review):
     workflow_id = start_article(review)
     url = f"/articles/{workflow_id}"
-    wait_until(lambda: review.http.get(url).json() == {"status": "waiting_for_signal", "published": None})
+    answer = {"question": wait_until(lambda: review.http.get(url).json()["question"]), "note": "Good"}
 
-    clicks = [review.http.post(f"{url}/approval", json={"note": "Good"}).status_code for _ in range(2)]
+    clicks = [review.http.post(f"{url}/approval", json=answer).status_code for _ in range(2)]
 
     assert clicks == [204, 409]
     assert review.cluster.queuety.result(workflow_id, timeout=30)["approval"] == {"note": "Good"}
-    assert review.http.get(url).json() == {"status": "completed", "published": DRAFT}
+    assert review.http.get(url).json() == {"status": "completed", "question": None, "published": DRAFT}
 
 
 def test_the_stream_of_a_cancelled_article_ends(review):

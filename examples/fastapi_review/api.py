@@ -5,7 +5,8 @@
 
     curl --json '{"topic": "heat pumps"}' localhost:8000/articles
     curl -N localhost:8000/articles/1/draft
-    curl --json '{"note": "Good to go"}' localhost:8000/articles/1/approval
+    curl localhost:8000/articles/1    # Gives the question's id.
+    curl --json '{"question": "q5f0c9e27b1d4", "note": "Good to go"}' localhost:8000/articles/1/approval
 
 It needs FastAPI and uvicorn, and the servers in docker-compose.yml or those that the environment names.
 It has no login: put yours in front of it.
@@ -49,7 +50,11 @@ async def start(topic: Annotated[str, Body(embed=True, max_length=200)]):
 
 @api.get("/articles/{workflow_id}")
 async def show(article: Article):
-    return {"status": article.status, "published": article.state.get("published")}
+    return {
+        "status": article.status,
+        "question": article.question,
+        "published": article.state.get("published"),
+    }
 
 
 @api.get("/articles/{workflow_id}/draft", response_class=EventSourceResponse)
@@ -69,8 +74,13 @@ async def follow_draft(
 
 
 @api.post("/articles/{workflow_id}/approval", status_code=204)
-async def approve(article: Article, note: Annotated[str, Body(embed=True, max_length=200)]):
+async def approve(
+    article: Article,
+    question: Annotated[str, Body(min_length=1, max_length=50)],
+    note: Annotated[str, Body(max_length=200)],
+):
+    """The id comes from the page that the reviewer saw. Read afresh here, it could be a later question's."""
     try:
-        await queuety.aio.approve_workflow(article.workflow_id, {"note": note})
+        await queuety.aio.approve_workflow(article.workflow_id, {"note": note}, question=question)
     except InvalidTransition as error:  # A second click, say.
         raise HTTPException(409, str(error)) from None

@@ -33,11 +33,15 @@ def add_entry_tasks(app: Celery, dispatch: Callable[..., int], signal: Callable[
         )
 
     def signal_task(
-        task: Any, workflow_id: int | str, name: str, data: Any = None, idempotency_key: str | None = None
+        task: Any,
+        workflow_id: int | str,
+        name: str,
+        data: Any = None,
+        idempotency_key: str | None = None,
+        question: str | None = None,
     ) -> None:
-        _outlast(
-            task, lambda: signal(workflow_id, name, data, idempotency_key=idempotency_key or task.request.id)
-        )
+        key = idempotency_key or task.request.id
+        _outlast(task, lambda: signal(workflow_id, name, data, question=question, idempotency_key=key))
 
     app.task(name=DISPATCH, **_OPTIONS)(dispatch_task)
     app.task(name="queuety.signal", **_OPTIONS)(signal_task)

@@ -129,7 +129,7 @@ def start(
 
 def signal_wait(
     signals: Iterable[str],
-    stores: Literal["data", "by_name", "approval", "decision"],
+    stores: Literal["data", "by_name", "approval", "decision", "input"],
     mode: WaitMode | str,
     result_key: str | None,
     quorum: int | None = None,

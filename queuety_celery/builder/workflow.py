@@ -217,7 +217,7 @@ class WorkflowBuilder(BaseBuilder):
     def wait_for_input(self, result_key: str = "input", **options: Unpack[WaitOptions]) -> Self:
         """Store what `submit_workflow_input` sends."""
         return self._add(
-            steps.signal_wait([INPUT], "data", "all", result_key, **self._wait("wait_for_input", options))
+            steps.signal_wait([INPUT], "input", "all", result_key, **self._wait("wait_for_input", options))
         )
 
     def wait_for_workflow(

@@ -81,6 +81,8 @@ def place(workflow: WorkflowState) -> str:
     ]
     if workflow.wait_type:
         words.append(f"waits for {_awaited(workflow)}")
+    if workflow.question:
+        words.append(f"question {workflow.question}")
     if workflow.progress:
         words.append(_tally(workflow) or shortened(as_json(workflow.progress)))
     if workflow.cleanup:
@@ -172,6 +174,8 @@ def _reasons(seen: Sighting, full: bool) -> Iterator[Text]:
         yield _field("Problem", (workflow.definition_error, "red"))
     if workflow.wait_type:
         yield _field("Waits for", (_awaited(workflow), "yellow"))
+        if workflow.question:
+            yield _field("Question", workflow.question)
         for label, key in (("Has", "matched"), ("Failed", "failed")):
             if details.get(key):
                 yield _field(label, checks.listing(details[key], 10, quoted=False))

@@ -74,17 +74,25 @@ def signal(application: Application, workflow_id: str, name: str, data: str | No
 
 
 def _answer(name: str, send: Callable[..., None], done: str, summary: str, example: str) -> click.Command:
-    @click.command(name, help=f"{summary}\n\n\b\nExample:\n  queuety {name} 42 '{example}'", epilog=DATA_HELP)
+    usage = f"queuety {name} 42 '{example}' --question q5f0c9e27b1d4"
+
+    @click.command(name, help=f"{summary}\n\n\b\nExample:\n  {usage}", epilog=DATA_HELP)
     @id_argument
     @_data_argument
-    @click.option("--step", help="Answer only if this is the step that waits.")
+    @click.option("--question", help="The id that `status` shows. Needed once a second question has opened.")
+    @click.option("--step", help="Answer only the question at this step.")
     @key_option
     @click.pass_obj
     def command(
-        application: Application, workflow_id: str, data: str | None, step: str | None, key: str | None
+        application: Application,
+        workflow_id: str,
+        data: str | None,
+        question: str | None,
+        step: str | None,
+        key: str | None,
     ) -> None:
         value = read_json(data)
-        send(application.queuety, workflow_id, value, step=step, idempotency_key=key)
+        send(application.queuety, workflow_id, value, question=question, step=step, idempotency_key=key)
         _tell(application.queuety, workflow_id, done)
 
     return command

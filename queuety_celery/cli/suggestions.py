@@ -24,10 +24,9 @@ def suggestions(outline: Outline, recent: list[TimelineEntry]) -> Iterator[tuple
         data = [as_json({key: details.get("correlation_value")})] if key else []
         answers = [action for action in actions if action in ("approve", "reject", "input")]
         for answer in answers:
-            yield (
-                (answer, number, *(data or (["{...}"] if answer == "input" else []))),
-                f"answer {workflow.current_step_name}",
-            )
+            given = data or (["{...}"] if answer == "input" else [])
+            words = answer, number, *given, "--question", workflow.question
+            yield words, f"answer {workflow.current_step_name}"
         for name in [] if answers else details["remaining"][:3]:
             yield ("signal", number, name, *data), "send it by hand"
     if workflow.wait_type == "workflow":

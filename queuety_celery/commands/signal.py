@@ -1,21 +1,22 @@
 """Sending signals, and people's answers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from .. import codec
 from ..definition import checks
-from ..definition.model import SignalWait
 from ..engine.core import Engine
 from ..engine.snapshot import Snapshot
-from ..engine.steps.signals import fits, matches, satisfied
 from ..engine.transition import Transition, close, engine_job
 from ..errors import IdempotencyConflict, InvalidArgument, InvalidTransition, WorkflowNotFound
 from ..store.db.transaction import Transaction
 from ..store.tables import history, jobs, keys, signals
+from ..store.tables.history import Event
 from ..store.tables.keys import Key
+from ..store.tables.signals import ANY_STEP, Address
 from ..store.tables.workflows import WorkflowStatus
-from . import idempotency
+from . import idempotency, questions
+from .questions import Answer
 
 
 @dataclass(frozen=True)
@@ -24,33 +25,50 @@ class Message:
     name: str
     data: str
     key: str | None
+    question: str | None
+    step: str | None = None
+    is_answer: bool = False
 
     @classmethod
-    def of(cls, engine: Engine, workflow_id: int, name: object, data: object, key: object) -> "Message":
+    def of(
+        cls, engine: Engine, workflow_id: int, name: object, data: object, key: object, question: object
+    ) -> "Message":
         stored = codec.prepare({} if data is None else data, "data")
         return cls(
             workflow_id,
             checks.name(name, "A signal's name", error=InvalidArgument),
             codec.dumps_within(stored, engine.settings.max_state_bytes, "The signal's data"),
             None if key is None else checks.name(key, "idempotency_key", error=InvalidArgument),
+            None if question is None else checks.name(question, "question", error=InvalidArgument),
         )
 
 
 def signal(engine: Engine, message: Message, connection: object) -> None:
     if engine.shares_transaction(connection):
         return _signal_inside(engine, message, connection)
+    return _send(engine, message)
 
+
+def answer(engine: Engine, message: Message, step: str | None) -> None:
+    """Like `signal`, but only for a question, even if its step would take a plain signal too."""
+    _send(engine, replace(message, is_answer=True, step=step))
+
+
+def _send(engine: Engine, message: Message) -> None:
     def send(tx: Transaction) -> None:
         # The lock puts the signal clearly before or after the transition that decides a time-out.
-        snapshot = Snapshot.load(engine, tx, message.workflow_id, lock=True)
+        transition = Transition.lock(engine, tx, message.workflow_id)
         if not _sent_before(engine, tx, message):
-            _store(engine, tx, snapshot, message, wake=snapshot.workflow.waiting is not None)
+            address = _address(tx, transition.snapshot, message)
+            _store(engine, tx, transition.snapshot, message, address, locked=True)
+            transition.workflow.answered |= address is not None
+            close(tx, [transition])
 
-    return engine.database.transact(send)
+    engine.database.transact(send)
 
 
 def _signal_inside(engine: Engine, message: Message, connection: object) -> None:
-    """With no lock on the workflow, nobody can say whether it waits. So there is always a wake job."""
+    """Takes no lock on the workflow. An answer whose question closes before the commit reaches no other."""
     load = partial(Snapshot.load, engine, workflow_id=message.workflow_id)
     try:
         known = engine.database.read(load)
@@ -59,34 +77,29 @@ def _signal_inside(engine: Engine, message: Message, connection: object) -> None
     # The caller's snapshot may be too old to show the first signal, which may have completed the workflow.
     if engine.database.read(partial(_sent_before, engine, message=message)):
         return
+    address = engine.database.read(partial(_address, snapshot=known, message=message)) if known else None
 
     def send(tx: Transaction) -> None:
         if not _sent_before(engine, tx, message):
-            _store(engine, tx, known or load(tx), message, wake=True)
+            snapshot = known or load(tx)
+            _store(
+                engine,
+                tx,
+                snapshot,
+                message,
+                address if known else _address(tx, snapshot, message),
+                locked=False,
+            )
 
     engine.borrower.transact(connection, send)
 
 
-def answer(engine: Engine, message: Message, step_name: str | None) -> None:
-    """Like `signal`, but only for a question that is being asked: a double click approves one draft."""
-
-    def send(tx: Transaction) -> None:
-        transition = Transition.lock(engine, tx, message.workflow_id)
-        if not _sent_before(engine, tx, message):
-            _check_status(transition.snapshot)
-            position = _question(transition, message, step_name)
-            _store(
-                engine,
-                tx,
-                transition.snapshot,
-                message,
-                position,
-                wake=transition.workflow.waiting is not None,
-            )
-            transition.workflow.answered = True
-            close(tx, [transition])
-
-    engine.database.transact(send)
+def _address(tx: Transaction, snapshot: Snapshot, message: Message) -> Address | None:
+    """None for a signal that is no answer."""
+    if message.is_answer or message.question or questions.expects_an_answer(snapshot, message.name):
+        answer = Answer(message.name, message.data, message.step, message.question)
+        return questions.address(tx, snapshot, answer)
+    return None
 
 
 def _store(
@@ -94,19 +107,21 @@ def _store(
     tx: Transaction,
     snapshot: Snapshot,
     message: Message,
-    position: int | None = None,
+    address: Address | None,
     *,
-    wake: bool,
+    locked: bool,
 ) -> None:
     _check_status(snapshot)
-    workflow = snapshot.workflow
+    workflow, address = snapshot.workflow, address or Address()
     if message.key and (
         use := keys.take(tx, Key.of_signal(message.key, workflow.id), _digest(message), workflow.id)
     ):
         return _check_same(engine, tx, message, use)
-    signals.add(tx, workflow.id, message.name, message.data, position)
-    history.append(tx, workflow.id, history.Event.SIGNAL, details={"signal": message.name}, data=message.data)
-    if wake:
+    signals.add(tx, workflow.id, message.name, message.data, address, locked=locked)
+    details = {"signal": message.name} | ({"question": address.question} if address.question else {})
+    position = None if address.position == ANY_STEP else address.position
+    history.append(tx, workflow.id, Event.SIGNAL, position, details=details, data=message.data)
+    if workflow.waiting or not locked:  # With no lock on the workflow, nobody can say whether it waits.
         jobs.schedule(tx, engine_job(engine, workflow, snapshot.definition))
     return None
 
@@ -123,7 +138,7 @@ def _digest(message: Message) -> str:
 
 
 def _request(message: Message, data: codec.Json) -> codec.Json:
-    return [message.name, data]
+    return [message.name, data, *filter(None, [message.question])]
 
 
 def _check_same(engine: Engine, tx: Transaction, message: Message, use: keys.Use) -> None:
@@ -140,33 +155,3 @@ def _check_status(snapshot: Snapshot) -> None:
     workflow = snapshot.workflow
     if workflow.outcome in (WorkflowStatus.COMPLETED, WorkflowStatus.CANCELLED):
         raise InvalidTransition(f"Workflow {workflow.id} is {workflow.status}, so no signal can reach it.")
-
-
-def _question(transition: Transition, message: Message, step_name: str | None) -> int | None:
-    """The position of the wait that this answers; None for whichever comes first."""
-    workflow = transition.workflow
-    waits = {
-        position: step
-        for position, step in enumerate(transition.definition.steps)
-        if isinstance(step, SignalWait) and message.name in step.signals and step_name in (None, step.name)
-    }
-    step, waiting = waits.get(workflow.position), workflow.waiting
-    if step and waiting and not workflow.outcome:
-        matched = matches(step, workflow, waiting, transition.tx)
-        if satisfied(step, matched) or any(signal.name == message.name for signal in matched):
-            why = f"its step {step.name!r} has been answered already"
-        elif waiting.over(transition.tx.now):
-            why = f"its step {step.name!r} has timed out"
-        elif not fits(step, waiting, message.data):
-            why = f"the data does not match what its step {step.name!r} waits for"
-        else:
-            return workflow.position
-    elif not (ahead := [each for each in waits if each >= workflow.position + workflow.entered]):
-        why = f"no step{f' named {step_name!r}' if step_name else ''} is waiting for that, or is going to"
-    elif workflow.answered:
-        why = f"it has not reached its step {waits[ahead[0]].name!r}. Answer when it is waiting there"
-    else:
-        return ahead[0] if step_name else None
-    raise InvalidTransition(
-        f"Workflow {workflow.id} is {workflow.status}, and cannot take the answer {message.name!r}: {why}."
-    )

@@ -242,9 +242,19 @@ class WaitStep(BaseStep, frozen=True, kw_only=True):
 
 class SignalWait(WaitStep, frozen=True, tag="wait_for_signals"):
     signals: tuple[str, ...]
-    stores: Literal["data", "by_name", "approval", "decision"]
+    stores: Literal["data", "by_name", "approval", "decision", "input"]
     match_payload: str | None = None
     correlation_key: str | None = None
+
+    @property
+    def takes_answers(self) -> bool:
+        """If so, each of its waits is a question."""
+        return any(name in ANSWERS for name in self.signals)
+
+    @property
+    def takes_only_answers(self) -> bool:
+        """Unlike a `wait_for_signal("approved")`, for which signals of that name may queue up."""
+        return self.stores in ("approval", "decision", "input")
 
     @property
     def summary(self) -> str:
@@ -356,6 +366,11 @@ class Definition(Description, frozen=True, dict=True, tag_field="kind", tag="wor
 
     def children(self) -> Iterator[Definition]:
         return (child for step in self.steps for child in step.children())
+
+    def waits_for(self, signal: str) -> dict[int, SignalWait]:
+        """The steps that take a signal of this name, by position."""
+        steps = enumerate(self.steps)
+        return {at: step for at, step in steps if isinstance(step, SignalWait) and signal in step.signals}
 
     def step_name(self, position: int) -> str | None:
         return self.steps[position].name if position < len(self.steps) else None

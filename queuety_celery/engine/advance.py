@@ -112,7 +112,10 @@ def _stay(transition: Transition, outcome: Wait | Fail) -> None:
         return fail(transition, outcome.failure)
     workflow.idle_steps, workflow.waiting = 0, outcome.waiting
     if waiting := outcome.waiting:
-        transition.log(history.Event.WAITING, {"type": waiting.type, "until": waiting.until})
+        transition.log(
+            history.Event.WAITING,
+            {"type": waiting.type, "until": waiting.until, "question": waiting.question},
+        )
         if waiting.until:
             transition.wake(slot=TIMER, at=waiting.until)
     return None

@@ -178,15 +178,16 @@ class ActionView(TabHandler):
         self.redirect(self.reverse_url("workflow", workflow_id), status=303)
 
     def _call_for(self, action: str) -> Callable[[str], object]:
-        queuety, data, step = self.queuety, self._data(), self.field("step")
+        queuety, data = self.queuety, self._data()
+        answer = {"data": data, "question": self.field("question"), "step": self.field("step")}
         calls: dict[str, Callable[[str], object]] = {
             "pause": queuety.pause_workflow,
             "resume": queuety.resume_workflow,
             "retry": queuety.retry_workflow,
             "cancel": partial(queuety.cancel_workflow, cascade=bool(self.field("cascade"))),
-            "approve": partial(queuety.approve_workflow, data=data, step=step),
-            "reject": partial(queuety.reject_workflow, data=data, step=step),
-            "input": partial(queuety.submit_workflow_input, data=data, step=step),
+            "approve": partial(queuety.approve_workflow, **answer),
+            "reject": partial(queuety.reject_workflow, **answer),
+            "input": partial(queuety.submit_workflow_input, **answer),
             "signal": partial(queuety.signal, name=self.field("name") or "", data=data),
         }
         if action not in calls:

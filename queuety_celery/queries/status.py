@@ -60,6 +60,7 @@ class WorkflowState(WorkflowSummary):
     wait_mode: str | None = None
     waiting_for: list[str] = field(default_factory=list)
     wait_details: dict[str, Any] = field(default_factory=dict)
+    question: str | None = None  # The id of the approval, decision or input that awaits an answer.
     progress: dict[str, Any] | None = None
 
 

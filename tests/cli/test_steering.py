@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 from kombu.utils.json import register_type
@@ -19,10 +20,25 @@ def test_signals_and_answers_reach_their_waits(cli, queuety, run):
     builder = queuety.workflow("ask").wait_for_signal("paid").wait_for_approval()
     number = run(builder.wait_for_input().wait_for_decision()).workflow_id
     for command, *data in (("signal", "paid", "1"), ("approve", "2"), ("input", "3"), ("reject", "4")):
-        cli(command, number, *data)
+        question = queuety.workflow_status(number).question
+        cli(command, number, *data, *(["--question", question] if question else []))
         queuety.run_until_idle()
     decision = {"outcome": "rejected", "signal": "rejected", "data": 4}
     assert queuety.result(number, timeout=0) == {"paid": 1, "approval": 2, "input": 3, "decision": decision}
+
+
+def test_the_suggested_answer_names_its_question_and_so_cannot_answer_the_next(cli, queuety, run):
+    first = run(queuety.workflow("ask").wait_for_approval("a").wait_for_approval("b"))
+    number = first.workflow_id
+    suggested = re.search(r" (approve .*?) +#", cli("status", number).stdout)[1].split()
+    assert suggested == ["approve", str(number), "--question", first.question]
+    cli(*suggested)
+    queuety.run_until_idle()
+
+    assert "already approved at" in cli(*suggested, code=4).stderr
+    refusal = cli("approve", number, code=4).stderr
+    assert "--question" in refusal
+    assert queuety.workflow_status(number).question in refusal
 
 
 def test_pause_resume_and_cancel(cli, queuety):

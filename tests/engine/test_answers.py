@@ -24,6 +24,17 @@ def result(queuety):
     return result
 
 
+@pytest.fixture
+def question(queuety):
+    """The id of the question at which the workflow comes to rest."""
+
+    def question(workflow_id):
+        queuety.run_until_idle()
+        return queuety.workflow_status(workflow_id).question
+
+    return question
+
+
 @pytest.mark.parametrize(
     ("call", "name"),
     [("approve_workflow", "approved"), ("reject_workflow", "rejected"), ("submit_workflow_input", "input")],
@@ -35,11 +46,10 @@ def test_each_answer_is_a_signal(queuety, article, run, result, call, name):
     assert result(workflow_id)[name] == {"by": 7}
 
 
-def test_an_approval_and_an_input_store_their_data(queuety, article, run, result):
+def test_an_approval_and_an_input_store_their_data(queuety, article, run, result, question):
     workflow_id = run(article.wait_for_approval().wait_for_input()).workflow_id
     queuety.approve_workflow(workflow_id, {"by": 7})
-    queuety.run_until_idle()
-    queuety.submit_workflow_input(workflow_id, {"title": "T"})
+    queuety.submit_workflow_input(workflow_id, {"title": "T"}, question=question(workflow_id))
 
     assert result(workflow_id) == {"drafts": 1, "approval": {"by": 7}, "input": {"title": "T"}}
 
@@ -54,7 +64,7 @@ def test_a_decision_stores_its_outcome(queuety, article, run, result, call, outc
     assert result(workflow_id)["decision"] == {"outcome": outcome, "signal": outcome, "data": {"by": 7}}
 
 
-def test_a_rejection_fails_an_approval_and_a_retry_asks_again(queuety, article, run, result):
+def test_a_rejection_fails_an_approval_and_a_retry_asks_again(queuety, article, run, result, question):
     workflow_id = run(article.wait_for_approval()).workflow_id
     queuety.reject_workflow(workflow_id, {"why": "too long"})
     with pytest.raises(WorkflowFailed, match="too long"):
@@ -63,18 +73,17 @@ def test_a_rejection_fails_an_approval_and_a_retry_asks_again(queuety, article, 
         queuety.approve_workflow(workflow_id)
 
     queuety.retry_workflow(workflow_id)
-    queuety.approve_workflow(workflow_id)
+    queuety.approve_workflow(workflow_id, question=question(workflow_id))
 
     assert result(workflow_id)["approval"] == {}
 
 
-def test_a_decision_in_a_loop_needs_an_answer_on_each_pass(queuety, article, run, result):
+def test_a_decision_in_a_loop_needs_an_answer_on_each_pass(queuety, article, run, result, question):
     loop = article.wait_for_decision().repeat_until("draft", "decision.outcome", "approved")
     workflow_id = run(loop).workflow_id
     for _ in range(2):
-        queuety.reject_workflow(workflow_id)
-        queuety.run_until_idle()
-    queuety.approve_workflow(workflow_id)
+        queuety.reject_workflow(workflow_id, question=question(workflow_id))
+    queuety.approve_workflow(workflow_id, question=question(workflow_id))
 
     assert result(workflow_id)["drafts"] == 3
 
@@ -91,12 +100,14 @@ def test_a_double_click_answers_once(queuety, article, run, second):
 
 
 def test_a_late_second_click_cannot_approve_a_draft_that_nobody_has_seen(queuety, article, run):
-    workflow_id = run(article.wait_for_approval("a").delay(60).wait_for_approval("b")).workflow_id
+    workflow_id = run(article.wait_for_approval("a").delay(60).wait_for_approval("b", name="b")).workflow_id
     queuety.approve_workflow(workflow_id)
     queuety.run_until_idle()
 
-    with pytest.raises(InvalidTransition, match="not reached"):
+    with pytest.raises(InvalidTransition, match="already approved at"):
         queuety.approve_workflow(workflow_id)
+    with pytest.raises(InvalidTransition, match="not reached"):
+        queuety.approve_workflow(workflow_id, step="b")
 
 
 def test_only_the_first_answer_may_come_early(queuety, article, result):

@@ -138,7 +138,9 @@ def test_a_cancel_spares_a_child_that_was_retried_after_its_step_had_gone_on(que
     queuety.reject_workflow(review.workflow_id)
     queuety.run_until_idle()
     queuety.retry_workflow(review.workflow_id)
-    queuety.signal(review.workflow_id, "approved")
+    queuety.approve_workflow(
+        review.workflow_id, question=queuety.workflow_status(review.workflow_id).question
+    )
 
     queuety.cancel_workflow(workflow_id)
     queuety.run_until_idle()

@@ -30,9 +30,13 @@ def ids(queuety):
 @pytest.fixture
 def play(queuety, ids):
     """`play("+0 -1 x2")` completes the first, fails the second and cancels the third. `r1` retries."""
+
+    def answering(call):
+        return lambda workflow_id: call(workflow_id, question=queuety.workflow_status(workflow_id).question)
+
     calls = {
-        "+": queuety.approve_workflow,
-        "-": queuety.reject_workflow,
+        "+": answering(queuety.approve_workflow),
+        "-": answering(queuety.reject_workflow),
         "x": queuety.cancel_workflow,
         "r": queuety.retry_workflow,
     }

@@ -148,7 +148,9 @@ def finish(queuety, advance):
                 if waiting.waiting_for == ["go"]:
                     queuety.signal(waiting.workflow_id, "go", {"n": waiting.state["count"]})
                 else:
-                    queuety.approve_workflow(waiting.workflow_id, {"n": waiting.state["count"]})
+                    queuety.approve_workflow(
+                        waiting.workflow_id, {"n": waiting.state["count"]}, question=waiting.question
+                    )
         pytest.fail(f"Stuck: {status}")
 
     return finish

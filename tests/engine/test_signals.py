@@ -2,11 +2,14 @@
 
 from datetime import timedelta
 from decimal import Decimal
+from uuid import UUID, uuid4
 
 import pytest
 
 from queuety_celery import END, IdempotencyConflict, InvalidArgument, UnstorableValue, WaitMode, step
 from tests.support import ledger
+
+ID = UUID("0d9f6c1e-5b7a-4c3d-9e2f-a1b2c3d4e5f6")
 
 
 @step
@@ -91,8 +94,37 @@ def test_a_correlation_key_must_be_equal_in_the_signal_and_the_state(order, run,
     waiting = run(order.wait_for_signal("paid", correlation_key="order_id"), {"order_id": value})
 
     assert send(waiting, "paid", {}).status == "waiting_for_signal"
-    assert send(waiting, "paid", {"order_id": "7"}).status == "waiting_for_signal"
+    assert send(waiting, "paid", {"order_id": "8"}).status == "waiting_for_signal"
     assert send(waiting, "paid", {"order_id": value}).status == "completed"
+
+
+@pytest.mark.parametrize(
+    ("stored", "sent", "others"),
+    [
+        (ID, str(ID), [str(uuid4()), "not an id", ID.int]),
+        (ID, ID.hex.upper(), []),
+        (str(ID), ID, [uuid4()]),
+        (7, "7", ["07", "7.0", " 7", "70"]),
+        ("7", 7, [70]),
+        (1, "1", [True, "True"]),
+        (True, True, ["1", "True", 1]),
+        ("abc", "abc", ["ABC"]),
+        ((ID, 7), [str(ID), "7"], [[str(ID)], [str(ID), "8"]]),
+    ],
+)
+def test_a_correlation_key_matches_an_id_across_uuid_int_and_text(order, run, send, stored, sent, others):
+    waiting = run(order.wait_for_signal("paid", correlation_key="order_id"), {"order_id": stored})
+
+    for other in others:
+        assert send(waiting, "paid", {"order_id": other}).status == "waiting_for_signal", other
+    assert send(waiting, "paid", {"order_id": sent}).state["paid"] == {"order_id": sent}
+
+
+def test_a_tuple_in_match_payload_matches_the_list_that_json_makes_of_it(order, run, send):
+    waiting = run(order.wait_for_signal("paid", match_payload={"items": (1, 2)}))
+
+    assert send(waiting, "paid", {"items": [1, "2"]}).status == "waiting_for_signal"
+    assert send(waiting, "paid", {"items": [1, 2]}).status == "completed"
 
 
 def test_a_correlation_key_missing_from_the_state_fails_by_name(order, run):

@@ -122,6 +122,23 @@ def test_a_waiting_workflow_is_found_approved_and_seen_to_complete(shop, page):
     assert shop.queuety.result(waiting) == {"approval": {"by": "finance"}, "shipped": True}
 
 
+def test_the_second_click_of_a_double_click_does_not_approve_the_next_question(shop, page):
+    workflow_id = shop.queuety.workflow("two").wait_for_approval("a").wait_for_approval("b").dispatch()
+    wait_until(lambda: shop.queuety.workflow_status(workflow_id).question, "the first question")
+    page.goto(f"workflows/{workflow_id}")
+    press(page, "Approve")
+    wait_until(lambda: shop.queuety.workflow_status(workflow_id).state, "the second question")
+    expect(page.locator("#wait")).to_contain_text(shop.queuety.workflow_status(workflow_id).question)
+
+    page.get_by_role("button", name="Approve").hover()
+    page.mouse.down(click_count=2)
+    page.mouse.up(click_count=2)
+    page.get_by_label("Answer data").fill('"meant"')
+    press(page, "Approve")
+
+    assert shop.queuety.result(workflow_id, timeout=30) == {"a": {}, "b": "meant"}
+
+
 def test_a_failure_shows_its_traceback_and_can_be_retried(shop, page):
     workflow_id = shop.queuety.workflow("payment").then(charge).dispatch({"failures": 2})
     page.goto(f"workflows?id={workflow_id}")

@@ -122,13 +122,32 @@ def test_mistakes_are_explained(shop, waiting):
     assert "Traceback" not in flower.process.log
 
 
+def hidden_fields(text):
+    return dict(re.findall(r'<input type="hidden" name="([a-z]+)" value="([^"]*)"', text))
+
+
+def test_a_page_left_open_cannot_approve_the_next_pass(shop):
+    flow = shop.engine.workflow("agent").wait_for_approval(name="ask").repeat_until("ask", "approval", "done")
+    path = f"/workflows/{flow.dispatch()}"
+    shop.engine.run_until_idle()
+    fields = hidden_fields(shop.guarded.http.get(path).text)
+    assert shop.guarded.post(f"{path}/approve", **fields).status_code == 303
+    shop.engine.run_until_idle()
+
+    refusal = shop.guarded.post(f"{path}/approve", **fields)
+
+    assert (refusal.status_code, "already approved at" in refusal.text) == (409, True)
+
+
 @pytest.mark.parametrize("action, outcome", [("approve", "approved"), ("reject", "rejected")])
 def test_answers_carry_their_data(shop, action, outcome):
     workflow_id = shop.engine.workflow("review").wait_for_decision().wait_for_input().dispatch()
     for each in action, "input":
         shop.engine.run_until_idle()
-        assert f'/{workflow_id}/{each}"' in shop.guarded.http.get(f"/workflows/{workflow_id}").text
-        assert shop.guarded.post(f"/workflows/{workflow_id}/{each}", data='{"a": "<é>"}').status_code == 303
+        shown = shop.guarded.http.get(f"/workflows/{workflow_id}").text
+        assert f'/{workflow_id}/{each}"' in shown
+        fields = hidden_fields(shown) | {"data": '{"a": "<é>"}'}
+        assert shop.guarded.post(f"/workflows/{workflow_id}/{each}", **fields).status_code == 303
     shop.engine.run_until_idle()
     state = shop.guarded.http.get(f"/workflows/{workflow_id}/export").json()["state"]
     assert state["decision"]["outcome"] == outcome

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from tests.model import rules
 from tests.model.plans import END
+from tests.model.questions import Questions
 
 CLEANUP = ("undo", "on_cancel", "on_failure")
 
@@ -38,6 +39,7 @@ class Run:
         self.was_undoing = self.has_failed_cleanup = self.cleaning = self.on_its_own = False
         self.is_dropped = self.has_failed = False
         self.began_at, self.covered_at = world.now, math.inf
+        self.questions = Questions(self)
         self.loops, self.keys, self.spent, self.orphaned = {}, {}, {}, {}
         self.signals, self.to_undo, self.calls, self.hooks_due, self.started = [], [], [], set(), []
         self.dropped, self.returned, self.raised = [], {}, {}
@@ -177,6 +179,7 @@ class Run:
     def happened(self, event):
         self.last_commit, self.heard = self.world.commits, False
         getattr(self, f"_on_{event.name}")(event)
+        self.questions.happened(event)
         parent = self.parent
         is_part = parent and parent.children.get(self.slot) is self and self.slot not in parent.results
         if is_part and self.outcome in ("failed", "cancelled"):

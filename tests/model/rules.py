@@ -99,7 +99,7 @@ def _signals(run, step):
     oldest = {}
     for signal in run.signals:
         matches = signal.name in SIGNALS[step.kind] and (not step.filter or signal.data["order"] == 1)
-        if matches and run.in_time(signal.at):
+        if matches and run.in_time(signal.at) and run.questions.may_take(signal):
             oldest.setdefault(signal.name, signal)
     needed = need(step, 3) if step.kind == "signals" else 1
     if len(taken := tuple(oldest.values())[:needed]) < needed:

@@ -6,17 +6,17 @@ rest of that handler's set: jobs that are leased and have not started, and resul
 
 import math
 import random
+from functools import partial
 from itertools import count
 
 from queuety_celery import InvalidTransition, PermanentError, RetryLater, current_step
 from queuety_celery.store.db.transaction import Hint
 from queuety_celery.store.tables import key_lists, states
-from tests.model import invariants, rules
+from tests.model import invariants, questions, rules
 from tests.model.building import Stage, build, target
 from tests.model.plans import PAYLOAD, PEER, TICK
 from tests.model.reference import CLEANUP, Run
 
-_ANSWERS = {"approved": "approve_workflow", "rejected": "reject_workflow", "input": "submit_workflow_input"}
 _MAX_NESTING = 3
 _MAX_ROUNDS = 2_000
 
@@ -330,15 +330,16 @@ class Simulation:
         name = self.random.choice(rules.SIGNALS[kinds[0] if kinds else "signals"])
         data = {"order": self.random.choice([1, 1, 1, 2]), "token": next(self.tokens)}
         self.message, reachable = (name, data), run.outcome in (None, "failed")
-        if name not in _ANSWERS:
+        if name not in questions.CALLS:
             assert self._order("signal", run, lambda: self.queuety.signal(run.id, name, data)) == reachable
             return
-        asked = run.waiting_since is not None and name in rules.SIGNALS.get(run.step.kind, ())
-        is_open = asked and not run.outcome and not rules.endings(run)
-        done = self._order("signal", run, lambda: getattr(self.queuety, _ANSWERS[name])(run.id, data))
-        assert done if is_open else not done or (reachable and not run.answered), (
-            "wrong answer taken or refused"
-        )
+        assert self.queuety.workflow_status(run.id).question == run.questions.unanswered
+        address = run.questions.address(self.random)
+        verdict, run.questions.meant[data["token"]] = run.questions.verdict(name, **address)
+        answer = partial(getattr(self.queuety, questions.CALLS[name]), run.id, data, **address)
+        done = self._order("signal", run, answer)
+        assert done == (verdict in questions.TAKEN), f"an answer that is {verdict} was taken: {done}"
+        self.counts["answer", verdict] += 1
         run.answered |= done
 
     def _order(self, verb, run, give):

@@ -8,6 +8,7 @@
 import contextlib
 import logging
 import os
+import random
 import tempfile
 import time
 from collections import Counter
@@ -19,6 +20,7 @@ from hypothesis import strategies as st
 
 from queuety_celery import Queuety
 from tests.model.plans import KINDS, plans
+from tests.model.questions import REFUSED, TAKEN, plan_that_asks_often
 from tests.model.simulation import Simulation
 
 CASES = {"sqlite": 400, "mysql": 40}
@@ -97,3 +99,19 @@ def test_the_engine_does_what_the_reference_allows(backend, queuety, connection)
         assert not [
             (group, name) for group in MUST_OCCUR for name in MUST_OCCUR[group] if not counts[group, name]
         ]
+
+
+@pytest.mark.parametrize("backend", ["sqlite"], indirect=True)
+def test_an_answer_reaches_only_the_question_that_it_is_for(queuety, connection):
+    counts = Counter()
+    for case in range(100):
+        schedule = f"{os.environ.get('QUEUETY_TEST_MODEL_SEED', '1')} {case}"
+        plan = plan_that_asks_often(random.Random(schedule))
+        simulation = Simulation(queuety, connection, schedule, counts)
+        # Enough for an answer to be overtaken by a deadline and a retry before a worker gets to it.
+        simulation.meddling_rate, simulation.meddles_left = 0.7, 60
+        with pytest.MonkeyPatch.context() as patch:
+            simulation.play(plan, patch)
+
+    print({verdict: n for (group, verdict), n in counts.items() if group == "answer"})
+    assert [verdict for verdict in (*TAKEN, *REFUSED) if not counts["answer", verdict]] == []

@@ -13,10 +13,12 @@ from datetime import UTC, datetime
 from decimal import Decimal
 from pathlib import Path
 
+import pytest
 from celery import shared_task
 
 import queuety_celery
-from queuety_celery import PermanentError, StreamingStep, current_step, step
+from queuety_celery import InvalidTransition, PermanentError, StreamingStep, current_step, step
+from tests.support.waiting import wait_until
 
 JOURNAL_VARIABLE = "TEST_UPGRADE_JOURNAL"
 OLD_WORKER_VARIABLE = "TEST_UPGRADE_OLD_WORKER"
@@ -208,6 +210,43 @@ def cancel(queuety, workflow_id):
     queuety.cancel_workflow(workflow_id)
 
 
+def approve(queuety, workflow_id):
+    queuety.approve_workflow(workflow_id)
+
+
+def approve_early(queuety, workflow_id):
+    approve(queuety, workflow_id)
+    queuety.signal(workflow_id, "go")
+
+
+def approve_twice_and_pause_between(queuety, workflow_id):
+    approve(queuety, workflow_id)
+    wait_until(lambda: queuety.workflow_status(workflow_id).wait_details.get("remaining"), "the next pass")
+    pause(queuety, workflow_id)
+    queuety.approve_workflow(workflow_id, "second")
+
+
+def pause_and_queue_up_approvals(queuety, workflow_id):
+    pause(queuety, workflow_id)
+    for _ in range(2):
+        queuety.signal(workflow_id, "approved")
+
+
+def approve_a_later_question(queuety, workflow_id):
+    with pytest.raises(InvalidTransition, match="2 questions"):
+        approve(queuety, workflow_id)
+    queuety.approve_workflow(workflow_id, "second", question=queuety.workflow_status(workflow_id).question)
+
+
+def retry_and_approve(queuety, workflow_id):
+    retry(queuety, workflow_id)
+    approve_a_later_question(queuety, workflow_id)
+
+
+def asking_twice(builder):
+    return builder.then(count).wait_for_approval().repeat_until("count", "n", 2)
+
+
 def counting(builder, steps):
     for number in range(steps):
         builder = builder.then(count, name=f"count_{number}")
@@ -253,6 +292,51 @@ CASES = {
         {"approval": {"by": "ann"}, "left": True},
         left="waiting_for_signal",
         after=lambda queuety, workflow_id: queuety.approve_workflow(workflow_id, {"by": "ann"}),
+    ),
+    "approval on a second pass": Case(
+        lambda flow, child: asking_twice(flow),
+        {"n": 2, "approval": "second"},
+        {"n": 0},
+        left="waiting_for_signal",
+        before=approve,
+        after=approve_a_later_question,
+    ),
+    "approval on a second pass, answered already": Case(
+        lambda flow, child: asking_twice(flow),
+        {"n": 2, "approval": "second"},
+        {"n": 0},
+        left="paused",
+        before=approve_twice_and_pause_between,
+        after=resume,
+    ),
+    "approval after one that was answered early": Case(
+        lambda flow, child: flow.wait_for_signal("go").wait_for_approval("a").wait_for_approval("b"),
+        {"go": {}, "a": {}, "b": "second"},
+        left="waiting_for_signal",
+        before=approve_early,
+        after=approve_a_later_question,
+    ),
+    "approval that is answered early": Case(
+        lambda flow, child: flow.then(right).wait_for_approval(),
+        {"right": True, "approval": {}},
+        before=approve,
+    ),
+    "approval that was rejected": Case(
+        lambda flow, child: flow.wait_for_approval(),
+        {"approval": "second"},
+        left="failed",
+        before=lambda queuety, workflow_id: queuety.reject_workflow(workflow_id),
+        after=retry_and_approve,
+    ),
+    "approval with a spare signal behind it": Case(
+        lambda flow, child: flow.wait_for_approval("a").wait_for_approval("b", timeout=DAY),
+        {"a": {}},
+        left="paused",
+        before=pause_and_queue_up_approvals,
+        after=resume,
+        timed=True,
+        ends="failed",
+        error="WaitTimeout",
     ),
     "parallel": Case(lambda flow, child: flow.parallel([left, right]), {"left": True, "right": True}),
     "for_each not begun": Case(
@@ -361,6 +445,11 @@ CASES = {
         before=cancel,
         ends="cancelled",
         undone=UNDONE,
+    ),
+    "grandchild": Case(
+        lambda flow, child: flow.run_workflow(child.run_workflow(child.then(right))),
+        {"right": True},
+        left="waiting_for_workflows",
     ),
     "to be cancelled": Case(
         lambda flow, child: saga(flow).wait_for_approval(),

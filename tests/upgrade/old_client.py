@@ -43,6 +43,10 @@ def steer(queuety, ids):
         case.before(queuety, ids[name])
 
 
+def cancel(queuety, workflow_id):
+    queuety.cancel_workflow(workflow_id)
+
+
 def export(queuety):
     return [queuety.export_workflow(each.workflow_id) for each in queuety.list_workflows(limit=1_000)]
 
@@ -64,7 +68,7 @@ def connect(database_url, broker_url):
 
 
 def main():
-    calls = {call.__name__: call for call in (dispatch, steer, export, try_every_use)}
+    calls = {call.__name__: call for call in (dispatch, steer, cancel, export, try_every_use)}
     print(json.dumps(str(Path(queuety_celery.__file__).parent)), flush=True)
     for line in sys.stdin:
         name, database_url, broker_url, arguments = json.loads(line)

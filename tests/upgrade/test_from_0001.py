@@ -211,6 +211,36 @@ def test_a_new_worker_takes_over_with_the_old_hints_still_queued(
     assert_ended_rightly(cluster.queuety, remains, journal, [name for name in CASES if name not in TIMED])
 
 
+@pytest.mark.parametrize("by", ["the old release", "this one"])
+def test_a_cancel_stops_a_grandchild_that_the_old_release_started(
+    old_process, queuety, database_url, remains, journal, by
+):
+    if by == "the old release":
+        old_process("cancel", database_url, remains.ids["grandchild"])
+    queuety.migrate()
+    queuety.cancel_workflow(remains.ids["grandchild"])
+
+    queuety.run_until_idle()
+
+    grandchild, child = queuety.list_workflows(name="child of grandchild")
+    assert (grandchild.status, child.status) == ("cancelled", "cancelled")
+    assert grandchild.workflow_id not in [entry["work"][0] for entry in flows.journal(journal, "finished")]
+
+
+def test_a_damaged_record_or_definition_does_not_stop_the_migration(queuety, database_url, remains):
+    damaged = {remains.ids[name] for name in ("approval", "expired lease")}
+    with databases.connect(database_url) as connection:
+        connection.exec_driver_sql(f"UPDATE queuety_workflows SET record = '[' WHERE id = {max(damaged)}")
+        digest = remains.exports[min(damaged)]["definition_hash"]
+        connection.exec_driver_sql(f"UPDATE queuety_definitions SET document = '[' WHERE hash = '{digest}'")
+
+    queuety.migrate()
+
+    assert {
+        each.workflow_id for each in queuety.list_workflows(limit=1_000) if each.definition_error
+    } == damaged
+
+
 def test_the_migration_changes_no_finished_export_and_moves_no_workflow(queuety, remains):
     queuety.migrate()
     migrated = exports(queuety)

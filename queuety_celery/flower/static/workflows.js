@@ -106,6 +106,10 @@
 
   if (live) {
     withoutBlanks(live).addEventListener("submit", send);
+    // By the second click of a double click, the button may be the next question's.
+    live.addEventListener("click", (event) => {
+      if (event.detail > 1 && event.target.closest("button")) event.preventDefault();
+    });
     schedule();
   }
 })();

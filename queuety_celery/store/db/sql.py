@@ -29,6 +29,8 @@ _MYSQL = {
     # Left to choose, MariaDB ignores a bound on the id, and walks to it from one end of the status.
     "by_status": "FORCE INDEX (`{prefix}workflows_by_status`)",
     "by_name": "FORCE INDEX (`{prefix}workflows_by_name`)",
+    "signals_by_name": "FORCE INDEX (`{prefix}signals_by_name`)",
+    "signals_by_unlocked": "FORCE INDEX (`{prefix}signals_by_unlocked`)",
     "or_update": "ON DUPLICATE KEY UPDATE",
 }
 # SQLite has one writer at a time, so it needs no row locks, and its clock is this machine's.

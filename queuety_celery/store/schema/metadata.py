@@ -145,8 +145,11 @@ class Tables:
             Column("position", Integer),
             _column("sent_at", BigInteger),
             _column("data", PAYLOAD),
+            Column("question", Word(16)),
+            _column("unlocked", Boolean, server_default="0"),
             serial=True,
             by_name=["workflow_id", "name", "id"],
+            by_unlocked=["workflow_id", "name", "unlocked", "id"],
         )
         table(
             "chunks",

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ... import codec
 from ..db.sql import Rows, Sql, pack, unpack
-from ..db.transaction import Transaction
+from ..db.transaction import Row, Transaction
 
 
 class Event(StrEnum):
@@ -57,6 +57,17 @@ _ENTRIES = Sql("""
     SELECT id, happened_at, event, position, step_seq, details, data FROM {history}
     WHERE id IN [ids] ORDER BY id
 """)
+_FIRST_MENTION = Sql("""
+    SELECT position, id FROM {history}
+    WHERE workflow_id = :workflow_id AND event IN ('waiting', 'signal') AND INSTR(details, :mention)
+    ORDER BY id LIMIT 1
+""")
+_FIRST_AFTER_WAITING = Sql("""
+    SELECT id, happened_at, event, position, step_seq, details, NULL FROM {history}
+    WHERE workflow_id = :workflow_id AND id >= :since AND position = :position
+      AND event IN ('signal', 'step_completed', 'failed', 'cancelled')
+    ORDER BY id LIMIT 1
+""")
 _PAGE_BYTES = 16 * 2**20
 
 
@@ -96,11 +107,15 @@ def page(
         ids.append(entry_id)
         if (size := size + (length or 0)) > _PAGE_BYTES:
             break
-    entries = [
-        Entry(id_, at, Event(event), position, step_seq, codec.loads(details or "{}"), data and unpack(data))
-        for id_, at, event, position, step_seq, details, data in (tx.rows(_ENTRIES, ids=ids) if ids else ())
-    ]
+    entries = [_entry(row) for row in tx.rows(_ENTRIES, ids=ids)] if ids else []
     return entries[::-1] if newest_first else entries
+
+
+def _entry(row: Row) -> Entry:
+    id_, at, event, position, step_seq, details, data = row
+    return Entry(
+        id_, at, Event(event), position, step_seq, codec.loads(details or "{}"), data and unpack(data)
+    )
 
 
 def scan(tx: Transaction, workflow_id: int, after: int = 0, *, everything: bool = True) -> Iterator[Entry]:
@@ -114,3 +129,14 @@ def counts_by_step(tx: Transaction, workflow_id: int) -> dict[tuple[int, Event],
     """How often each position was completed, and compensated."""
     rows = tx.rows(_COUNTS, workflow_id=workflow_id)
     return {(position, Event(event)): count for position, event, count in rows}
+
+
+def first_mention(tx: Transaction, workflow_id: int, question: str) -> Row | None:
+    """The position and the id of the entry in which a question first appears."""
+    return tx.row(_FIRST_MENTION, workflow_id=workflow_id, mention=f'"question":{codec.dumps(question)}')
+
+
+def first_after_waiting(tx: Transaction, workflow_id: int, position: int, since: int) -> Entry | None:
+    """The first entry, from the id `since` on, that answers or ends a wait there, without its data."""
+    row = tx.row(_FIRST_AFTER_WAITING, workflow_id=workflow_id, position=position, since=since)
+    return _entry(row) if row else None

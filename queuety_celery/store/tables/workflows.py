@@ -35,6 +35,8 @@ class Waiting(msgspec.Struct, frozen=True, omit_defaults=True):
     type: WaitType
     until: int | None = None
     correlation: str | None = None
+    question: str | None = None
+    passed: dict[str, int] = {}  # By name, the id of the last signal that it has seen and not wanted.
 
     def over(self, now: int) -> bool:
         return self.until is not None and now >= self.until
@@ -74,6 +76,7 @@ class Workflow(msgspec.Struct, omit_defaults=True, kw_only=True):
     started_workflows: int = 0
     idle_steps: int = 0
     answered: bool = False
+    asked: dict[int, int] = {}  # By position, how many questions have opened there.
     loops: dict[int, tuple[int, int]] = {}  # A repeat's position: its target, and the passes so far.
     groups: dict[str, tuple[int, int, int, int]] = {}  # The parent, first id, last id and size.
     written: KeyList | None = None  # Kept only by a child, for its parent.

@@ -1,4 +1,4 @@
-"""State in layers, headers, ancestors, and jobs that are leased in sets.
+"""State in layers, headers, jobs that are leased in sets, ancestors, and ids for questions.
 
 MySQL commits each DDL statement, so every change here first checks whether an interrupted run has made it.
 Each table that version 0001 writes first, or reads a state from, gets a column renamed. So its code fails
@@ -7,6 +7,8 @@ before it can change or misread anything.
 
 import functools
 import json
+import secrets
+from collections import Counter
 from typing import Any
 
 from alembic import op
@@ -32,6 +34,7 @@ _RENAMED = {
 }
 _IDS_AT_A_TIME = 5_000
 _WAKE_SLOTS = 2**52  # Cancels shared these with wake jobs, and now lie below them.
+_ANSWERS = {"approved", "rejected", "input"}
 
 
 def upgrade(prefix: str) -> None:
@@ -57,9 +60,11 @@ def upgrade(prefix: str) -> None:
     tables.create("key_lists", _key("workflow_id"), _key("number"), Column("names", PAYLOAD, nullable=False))
     tables.create("constants", _key("workflow_id"), Column("bound", PAYLOAD), Column("headers", PAYLOAD))
     tables.create("compatible", _key("version", Word(32)))
+    tables.add_columns("signals", Column("question", Word(16)), _counter("unlocked", Boolean))
+    tables.add_index("signals", "by_unlocked", "workflow_id", "name", "unlocked", "id")
+    _update_records(tables)
     _move_large_values(tables)
     _catch_up_leased_steps(tables)
-    _record_ancestors(tables)
     tables.run(f"""
         UPDATE {{jobs}} SET slot = slot - {_WAKE_SLOTS}
         WHERE role IN ('cancel', 'cancel_all') AND slot >= {-3 - _WAKE_SLOTS}
@@ -95,6 +100,11 @@ class _Tables:
             if column.name not in present:
                 op.add_column(self._prefix + table, column)
 
+    def add_index(self, table: str, name: str, *columns: str) -> None:
+        table, name = self._prefix + table, f"{self._prefix}{table}_{name}"
+        if name not in {index["name"] for index in inspect(self._connection).get_indexes(table)}:
+            op.create_index(name, table, list(columns))
+
     def create(self, table: str, *columns: Column[Any]) -> None:
         op.create_table(self._prefix + table, *columns, if_not_exists=True, **TABLE_OPTIONS)
 
@@ -115,6 +125,92 @@ def _refuse_live_leases(tables: _Tables) -> None:
             f"Workers still hold live leases on {live:,} jobs, and could not commit them afterwards. "
             "Stop every worker with TERM, wait for it to exit, and migrate again. A killed worker's leases "
             "run out after lease_seconds."
+        )
+
+
+def _update_records(tables: _Tables) -> None:
+    """Give each workflow that can go on its ancestors, and the count and id of its questions."""
+
+    @functools.lru_cache(maxsize=1_000)
+    def lineage(workflow_id: int) -> tuple[list[int], int]:
+        row = tables.run("SELECT parent_id, record FROM {workflows} WHERE id = :id", id=workflow_id).first()
+        if not (row and row.parent_id):
+            return [], 0
+        ancestors, owners = lineage(row.parent_id)
+        # In version 0001, only a child that is part of a step keeps what it has `written`.
+        return [row.parent_id, *ancestors], owners + 1 if "written" in _parse(row.record) else 0
+
+    asking_steps = functools.cache(functools.partial(_asking_steps, tables))
+    after = 0
+    while workflows := tables.run(
+        """
+        SELECT id, record FROM {workflows} WHERE id > :after AND status NOT IN ('completed', 'cancelled')
+        ORDER BY id LIMIT 500
+        """,
+        after=after,
+    ).all():
+        for after, stored in workflows:
+            if "definition" not in (record := _parse(stored)):
+                continue
+            if record.get("parent_id"):
+                record["ancestors"], record["owners"] = lineage(after)
+            if (steps := asking_steps(record["definition"])) and "asked" not in record:
+                _name_question(tables, after, record, steps)
+            if (updated := json.dumps(record, separators=(",", ":"))) != stored:
+                tables.run("UPDATE {workflows} SET record = :record WHERE id = :id", record=updated, id=after)
+        tables.checkpoint()
+
+
+def _parse(stored: str | None) -> dict[str, Any]:
+    """Empty for a missing or damaged row. Its workflow cannot run, and must not keep others from migrating."""
+    try:
+        return dict(json.loads(unpack(stored or "")))
+    except (ValueError, TypeError):
+        return {}
+
+
+def _definition(tables: _Tables, digest: str | None) -> dict[str, Any]:
+    return _parse(tables.run("SELECT body FROM {definitions} WHERE hash = :hash", hash=digest).scalar())
+
+
+def _asking_steps(tables: _Tables, digest: str) -> dict[int, Any]:
+    """By position, the steps that take answers."""
+    steps = _definition(tables, digest).get("steps", ())
+    return {position: step for position, step in enumerate(steps) if _ANSWERS & {*step.get("signals", ())}}
+
+
+def _name_question(tables: _Tables, workflow_id: int, record: dict[str, Any], steps: dict[int, Any]) -> None:
+    events = tables.run(
+        """
+        SELECT position, event FROM {history} WHERE workflow_id = :id AND position IN [positions]
+          AND event IN ('waiting', 'step_completed', 'failed') ORDER BY id
+        """,
+        id=workflow_id,
+        positions=steps,
+    )
+    asked, waited = Counter[int](), False
+    for position, event in events.all():
+        asked[position] += not waited  # A question that was answered early ends without having waited.
+        waited = event == "waiting"
+    if not asked:
+        return
+    record["asked"], position = asked, record.get("position", 0)
+    if record.get("waiting") and position in steps:
+        question = record["waiting"]["question"] = f"q{secrets.token_hex(6)}"
+        # What no worker has acted on yet was sent to this question. For an approval or a decision, so was
+        # a plain signal of an answer's name.
+        tables.run(
+            """
+            UPDATE {signals} SET question = :question
+            WHERE workflow_id = :id
+              AND (position = :position OR (position IS NULL AND :decides AND name IN (:approved, :rejected)))
+            """,
+            question=question,
+            id=workflow_id,
+            position=position,
+            decides=steps[position]["stores"] in ("approval", "decision"),
+            approved=b"approved",
+            rejected=b"rejected",
         )
 
 
@@ -143,35 +239,6 @@ def _move_large_values(tables: _Tables) -> None:
     tables.run("ALTER TABLE {workflows} DROP COLUMN bound")
 
 
-def _record_ancestors(tables: _Tables) -> None:
-    """Of each child that may still run. In version 0001, only a part of a step kept what it had `written`."""
-
-    @functools.lru_cache(maxsize=1_000)
-    def lineage(workflow_id: int) -> tuple[list[int], int]:
-        row = tables.run("SELECT parent_id, record FROM {workflows} WHERE id = :id", id=workflow_id).first()
-        if not (row and row.parent_id):
-            return [], 0
-        ancestors, owners = lineage(row.parent_id)
-        return [row.parent_id, *ancestors], owners + 1 if "written" in json.loads(row.record) else 0
-
-    after = 0
-    while children := tables.run(
-        f"""
-        SELECT id, record FROM {{workflows}}
-        WHERE id > :after AND parent_id IS NOT NULL AND status NOT IN ('completed', 'cancelled')
-        ORDER BY id LIMIT {_IDS_AT_A_TIME}
-        """,
-        after=after,
-    ).all():
-        for after, stored in children:
-            ancestors, owners = lineage(after)
-            record = json.dumps(
-                json.loads(stored) | {"ancestors": ancestors, "owners": owners}, separators=(",", ":")
-            )
-            tables.run("UPDATE {workflows} SET record = :record WHERE id = :id", record=record, id=after)
-        tables.checkpoint()
-
-
 def _catch_up_leased_steps(tables: _Tables) -> None:
     """A worker of version 0001 could run several steps without updating the row of its job."""
     leased = tables.run("""
@@ -179,13 +246,10 @@ def _catch_up_leased_steps(tables: _Tables) -> None:
         WHERE j.phase = 'leased' AND j.role = 'step'
     """)
     for workflow_id, stored in leased.all():
-        record = json.loads(stored)
-        body = tables.run(
-            "SELECT body FROM {definitions} WHERE hash = :hash", hash=record["definition"]
-        ).scalar()
-        if body is None:  # Without its definition it cannot run, whichever step its job names.
+        record = _parse(stored)
+        if not (definition := _definition(tables, record.get("definition"))):
             continue
-        definition, position = json.loads(unpack(body)), record.get("position", 0)
+        position = record.get("position", 0)
         tables.run(
             """
             UPDATE {jobs} SET step_seq = :step_seq, position = :position, label = :label
