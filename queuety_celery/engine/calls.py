@@ -111,13 +111,12 @@ def _wake(transition: Transition, job: Job) -> None:
     if workflow.paused and job.role is Role.WAKE:
         return jobs.put(transition.tx, replace(job), "parked")
     transition.delete_job(job.slot)
-    if job.role is Role.DEADLINE:
-        advance.check_deadline(transition)
-    elif job.role in control.ROLES:
-        control.apply_command(transition, job.role)
-    elif job.role is Role.REPORT:  # Its worker has made the report.
-        pass
-    elif workflow.entered and (not workflow.outcome or kind_of(transition.step).outlasts_its_workflow):
+    if job.role in control.ROLES:
+        return control.apply_command(transition, job.role)
+    advance.check_deadline(transition)  # A wake job may overtake the deadline's own, and start children.
+    if job.role is not Role.WAKE:  # A deadline needs no more, and a report has been made by its worker.
+        return None
+    if workflow.entered and (not workflow.outcome or kind_of(transition.step).outlasts_its_workflow):
         advance.deliver(transition, Woken(job))
     elif not workflow.outcome:
         advance.enter(transition)

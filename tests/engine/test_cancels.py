@@ -1,7 +1,5 @@
 """Once a cancel has committed, no handler starts in any workflow that it covers."""
 
-from datetime import timedelta
-
 import pytest
 
 from queuety_celery import PermanentError, RetryLater, current_step, step
@@ -59,6 +57,10 @@ def nested(queuety, payment, shape):
     }[shape]
 
 
+def pass_a_minute(queuety):
+    queuety._engine.database.dialect.offset += 61 * 10**6
+
+
 def who(label):
     return [entry.workflow_id for entry in ledger.entries(label)]
 
@@ -85,11 +87,11 @@ def test_a_cancel_stops_the_payments_and_the_running_one_sees_it_and_is_refunded
 
 
 @SHAPES
-def test_a_cancel_while_no_worker_runs_lets_no_payment_start(queuety, advance, shape):
+def test_a_cancel_while_no_worker_runs_lets_no_payment_start(queuety, shape):
     payment = queuety.workflow("payment").delay(60).then(pay)
     workflow_id = nested(queuety, payment, shape).dispatch(ORDERS)
     queuety.run_until_idle()
-    queuety._engine.database.dialect.offset += 61 * 10**6  # The timers are due, and so ahead of the cancels.
+    pass_a_minute(queuety)  # The timers are due, and so ahead of the cancels.
 
     queuety.cancel_workflow(workflow_id)
     queuety.run_until_idle()
@@ -152,10 +154,7 @@ def test_a_cancel_spares_a_child_that_was_retried_after_its_step_had_gone_on(que
 def test_a_deadline_stops_the_children_of_a_workflow_that_compensates(queuety, payment, shape):
     workflow = nested(queuety, payment, shape).compensate_on_failure().must_complete_within(60)
     workflow_id = workflow.dispatch(ORDERS)
-    dialect = queuety._engine.database.dialect
-    during[3] = lambda: setattr(
-        dialect, "offset", dialect.offset + timedelta(minutes=2) // timedelta.resolution
-    )
+    during[3] = lambda: pass_a_minute(queuety)
 
     queuety.run_until_idle()
 
@@ -209,3 +208,20 @@ def test_a_child_that_completes_before_its_parent_has_heard_of_the_winner_is_und
     assert ledger.labels() == ["pay", "pay", "refund"]
     assert who("refund") == [children[1 - winner].workflow_id]
     assert (children[winner].status, children[1 - winner].status) == ("completed", "cancelled")
+
+
+def test_no_child_starts_past_the_deadline_though_its_job_is_late(queuety, payment):
+    workflow = (
+        queuety.workflow("payments").for_each("orders", payment, concurrency=1).must_complete_within(60)
+    )
+    database, hints = queuety._engine.database, []
+    database.send_hints = hints.extend
+    workflow_id = workflow.dispatch(ORDERS)
+    during[1] = lambda: pass_a_minute(queuety)
+
+    while due := [hint for hint in hints if not hint.delay]:  # The deadline's own hint never comes.
+        hints.remove(due[0])
+        queuety._runtime.executor.run(due[0], backlog_aware=False)
+
+    assert queuety.workflow_status(workflow_id).status == "failed"
+    assert len(queuety.list_workflows(parent=workflow_id)) == 1

@@ -162,7 +162,7 @@ def _update_records(tables: _Tables) -> None:
 
 
 def _parse(stored: str | None) -> dict[str, Any]:
-    """Empty for a missing or damaged row. Its workflow cannot run, and must not keep others from migrating."""
+    """Empty for a missing or damaged row. Its workflow cannot run, and must not stop the migration."""
     try:
         return dict(json.loads(unpack(stored or "")))
     except (ValueError, TypeError):
