@@ -31,7 +31,7 @@ class _ReconcilePeriod(schedules.schedule):  # type: ignore[misc]
 
 
 def bind(app: Celery, runtime: Callable[[], Runtime], settings: Callable[[], Settings]) -> None:
-    # A message in another release's form is dropped, and the reconciler makes up for it.
+    # `doctor`'s probe is dropped. So is a message in another release's form, and the reconciler makes up.
     def run(queue: str | None = None, job: Sequence[int] | None = None, sent_at: int = 0, **_: Any) -> None:
         if queue is not None:
             runtime().executor.run(hints.parse(queue, job, sent_at))

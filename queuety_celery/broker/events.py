@@ -2,6 +2,7 @@
 
 import os
 import threading
+from functools import cached_property
 from typing import Any
 
 from celery import Celery
@@ -36,12 +37,15 @@ class Events:
         lock, unsent = self._unsent.get()
         with lock:  # Also while sending, so that an attempt's events arrive in order.
             if unsent:
-                self.publisher.publish(list(unsent), self._route, headers={"hostname": unsent[0]["hostname"]})
+                self.publisher.publish(
+                    list(unsent), headers={"hostname": unsent[0]["hostname"]}, **self._route
+                )
                 unsent.clear()
 
-    def _route(self, connection: Any) -> dict[str, Any]:
+    @cached_property
+    def _route(self) -> dict[str, Any]:
         conf = self._app.conf
-        exchange = get_exchange(connection, name=conf.event_exchange)
+        exchange = get_exchange(self._app.connection_for_write(), name=conf.event_exchange)
         where = {"exchange": exchange.name, "routing_key": "task.multi", "declare": [exchange]}
         return where | {"serializer": conf.event_serializer, "delivery_mode": 1}
 

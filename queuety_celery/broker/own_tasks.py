@@ -15,7 +15,7 @@ from celery.worker import state, strategy
 from celery.worker.request import Request, create_request_cls
 
 from .host import CeleryHost
-from .publisher import Publisher
+from .publisher import Publisher, TaskMessage
 
 log = logging.getLogger("queuety_celery")
 
@@ -41,8 +41,8 @@ class OwnTask(Task):  # type: ignore[misc]
         return
 
     def apply_async(self, args: Any = None, kwargs: Any = None, queue: str = "", **_: Any) -> None:
-        """How beat sends its tick."""
-        self.publisher.send_task(self.name, kwargs or {}, self.name, queue)
+        """How beat sends its tick. One that had to queue would come too late: a worker stands in by then."""
+        self.publisher.send_tasks([TaskMessage(self.name, kwargs or {}, queue, only_if_empty=True)])
 
     def start_strategy(self, app: Celery, consumer: Any, **_: Any) -> Callable[..., None]:
         """In the worker's main process: hand each message to the pool, with no signal or event."""

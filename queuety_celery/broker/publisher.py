@@ -1,90 +1,85 @@
 """Publishing our own messages. It never raises and never takes long, and the app's signals do not see it."""
 
 import logging
+import math
 import time
 import uuid
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from celery import Celery
+from kombu.entity import Queue
 
 from ..processes import PerProcess
+from .connections import BrokerUnavailable, connect, describe, discard, new_connection, queue_length
+from .outbox import Delivery, Outbox
+from .routing import route
 
 log = logging.getLogger("queuety_celery")
 
-_SOCKET_SECONDS = 0.3
-_SKIP_SECONDS = 1.0
-_TRANSPORT_OPTIONS = {
-    "max_retries": 0,
-    **dict.fromkeys(("socket_timeout", "socket_connect_timeout"), _SOCKET_SECONDS),  # Redis
-}
+_WARN_SECONDS = 5.0
 _NO_CANVAS = dict.fromkeys(("callbacks", "errbacks", "chain", "chord"))
 
 
-class Publisher:
-    """`warning` is logged, with the error, when a message is not sent."""
+class TaskMessage(NamedTuple):
+    name: str
+    kwargs: dict[str, Any]
+    queue: str = ""
+    route_as: str = ""  # The name of the task whose route it takes, if not its own.
+    headers: Mapping[str, str] = {}
+    only_if_empty: bool = False  # It is left out if messages are waiting in its queue, and so cannot pile up.
 
-    def __init__(self, app: Celery, warning: str) -> None:
+
+class Publisher:
+    """`warning` is logged, with the error, when a message is not sent. One thread keeps them in order."""
+
+    def __init__(self, app: Celery, warning: str, *, threads: int = 1) -> None:
         self._app = app
         self._warning = warning
-        # Connections of our own: the app's pool has no time-outs, and blocks for ever once exhausted.
-        self._idle: PerProcess[deque[Any]] = PerProcess(deque)
-        self._skip_until = 0.0
+        self._warned_at: dict[type[Exception], float] = {}
+        self._outbox = PerProcess(partial(self._new_outbox, threads))
+        self._idle: PerProcess[deque[Any]] = PerProcess(deque)  # Producers.
 
-    def send_task(self, name: str, kwargs: dict[str, Any], route_as: str, queue: str, **headers: str) -> None:
-        """What `app.send_task` would publish, less all that the app's signals and patches would add."""
-        task_id = str(uuid.uuid4())
-        headers = {"lang": "py", "task": name, "id": task_id, **headers}
-        body: object = (), kwargs, _NO_CANVAS
-        self.publish(body, partial(self._route, route_as, queue), headers=headers, correlation_id=task_id)
+    def send_tasks(self, messages: Iterable[TaskMessage]) -> list[Delivery]:
+        return self._post([self._task_delivery(message) for message in messages])
 
-    def publish(self, body: object, route: Callable[[Any], dict[str, Any]], **options: Any) -> None:
-        """`route` gives, for a connection, the options that say where the message goes."""
-        if time.monotonic() < self._skip_until:
-            return
-        idle = self._idle.get()
-        try:
-            producer = idle.pop()
-        except IndexError:
-            producer = None
-        try:
-            producer = producer or self._connect()
-            producer.publish(body, retry=False, **route(producer.connection), **options)
-        except Exception as error:
-            self._skip_until = time.monotonic() + _SKIP_SECONDS
-            log.warning("%s: %r", self._warning, error)
-            if producer:
-                _discard(producer)
-            self.close()
-        else:
-            idle.append(producer)
+    def publish(self, body: object, **options: Any) -> None:
+        self._post([Delivery(partial(self._send, body, options, None))])
 
     def close(self) -> None:
+        self._outbox.get().close()
         idle = self._idle.get()
         with suppress(IndexError):
             while True:
-                _discard(idle.pop())
+                discard(idle.pop().connection)
 
-    def _route(self, name: str, queue: str, _: object) -> dict[str, Any]:
-        conf = self._app.conf
-        route = self._app.amqp.router.route({"queue": queue} if queue else {}, name)
-        exchange, key = route.get("exchange"), route.get("routing_key")
-        target = route.get("queue") or (self._app.amqp.default_queue if exchange is None else None)
-        if target and not (exchange and key) and target.exchange.type == "direct":
-            exchange, key = "", target.name
-        elif target and exchange is None:
-            exchange, key = target.exchange.name, key or target.routing_key or conf.task_default_routing_key
-        return {
-            "exchange": exchange,
-            "routing_key": key,
-            "declare": [target] if target else [],
-            "priority": route.get("priority", self._defaults["priority"]),
-            "serializer": self._defaults["serializer"],
-            "delivery_mode": route.get("delivery_mode", self._defaults["delivery_mode"]),
-        }
+    def _new_outbox(self, threads: int) -> Outbox:
+        # Importing the transport could use up the caller's wait, and a fork must not catch it half done.
+        with suppress(Exception):
+            new_connection(self._app)
+        return Outbox(threads, self._warn)
+
+    def _task_delivery(self, message: TaskMessage) -> Delivery:
+        """What `app.send_task` would publish, less all that the app's signals and patches would add."""
+        try:  # In the caller's thread, where a router of the app's expects to run.
+            found = route(self._app, message.route_as or message.name, message.queue)
+        except Exception as error:
+            return Delivery(partial(_raise, error))
+        if message.only_if_empty and not found.queue:
+            return Delivery(lambda: None)
+        task_id = str(uuid.uuid4())
+        headers = {"lang": "py", "task": message.name, "id": task_id, **message.headers}
+        options = self._defaults | found.options | {"headers": headers, "correlation_id": task_id}
+        body: object = (), message.kwargs, _NO_CANVAS
+        return Delivery(partial(self._send, body, options, found.queue if message.only_if_empty else None))
+
+    def _post(self, deliveries: list[Delivery]) -> list[Delivery]:
+        if deliveries:
+            self._outbox.get().put(deliveries)
+        return deliveries
 
     @cached_property
     def _defaults(self) -> dict[str, Any]:
@@ -96,16 +91,32 @@ class Publisher:
             "delivery_mode": conf.task_default_delivery_mode,
         }
 
-    def _connect(self) -> Any:
-        connection = self._app.connection_for_write(
-            connect_timeout=_SOCKET_SECONDS, heartbeat=0, transport_options=_TRANSPORT_OPTIONS
-        )
-        if connection.transport.driver_name == "py-amqp":
-            # Its read_timeout and write_timeout are the kernel's, which gevent's sockets never meet.
-            connection.ensure_connection(max_retries=0).connection.sock.settimeout(_SOCKET_SECONDS)
-        return self._app.amqp.Producer(connection, auto_declare=False)
+    def _warn(self, error: Exception) -> None:
+        if time.monotonic() - self._warned_at.get(type(error), -math.inf) > _WARN_SECONDS:
+            self._warned_at[type(error)] = time.monotonic()
+            log.warning("%s: %r", self._warning, describe(error))
+
+    # In the outbox's threads
+
+    def _send(self, body: object, options: dict[str, Any], if_empty: Queue | None) -> None:
+        def send_with(producer: Any) -> None:
+            try:
+                if not (if_empty and queue_length(if_empty, producer.channel)):
+                    producer.publish(body, retry=False, **options)
+            except Exception:
+                discard(producer.connection)
+                raise
+            self._idle.get().append(producer)
+
+        with suppress(Exception):  # There is no idle connection, or the broker has closed it since.
+            return send_with(self._idle.get().pop())
+        connection = connect(self._app)
+        connection_errors = connection.connection_errors
+        try:
+            return send_with(self._app.amqp.Producer(connection.default_channel, auto_declare=False))
+        except connection_errors as error:
+            raise BrokerUnavailable(describe(error)) from None
 
 
-def _discard(producer: Any) -> None:
-    with suppress(Exception):
-        producer.connection.collect(socket_timeout=_SOCKET_SECONDS)
+def _raise(error: Exception) -> None:
+    raise error

@@ -76,6 +76,6 @@ class Runtime:
         elif self._sender:
             self._sender.send(hints)
 
-    def _send_marker(self, queue: str, sent_at: int) -> None:
+    def _send_marker(self, queue: str, sent_at: int, only_if_empty: bool) -> None:
         if self._sender:
-            self._sender.send_marker(queue, sent_at)
+            self._sender.send_marker(queue, sent_at, only_if_empty)

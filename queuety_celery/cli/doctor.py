@@ -1,37 +1,24 @@
 """`queuety doctor`: what is wrong with an installation, and the fix for each thing."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from datetime import timedelta
 from itertools import islice
-from typing import Literal
 
 import click
-from celery import Celery
 
-from ..broker.hints import RUN
 from ..definition import checks
 from ..errors import OutdatedSchema, QueuetyError
 from ..queries.health import Health
 from ..settings import Settings
 from .application import Application
-from .exits import Exit, explain
+from .broker_checks import check_broker
+from .exits import Exit
+from .findings import Finding
 from .inputs import duration, json_option
-from .output import coloured, line, plural, print_json, say, span, without_passwords
+from .output import coloured, line, plural, print_json, say, span
 
-_BROKER_SECONDS = 3
 _MISSED_PASSES = 6
-
-
-@dataclass
-class Finding:
-    check: str
-    status: Literal["ok", "warning", "failed", "skipped"]
-    message: str
-    fix: str | None = None
-
-    def __post_init__(self) -> None:
-        self.message = without_passwords(self.message)
+_FAILED_PASSES = 3
 
 
 @click.command()
@@ -90,7 +77,7 @@ def _examine(application: Application, max_wait: float, reply_timeout: float) ->
         yield from list(_server(health, queuety.settings)) or [Finding("settings", "ok", "Nothing to change")]
         yield Finding("schema", "ok", "Up to date")
         if app:
-            yield _reconciler(health, queuety.settings)
+            yield from _reconciler(health, queuety.settings)
         yield from _jobs(health, max_wait)
         yield from _definitions(health)
         yield _cleanups(health)
@@ -98,9 +85,7 @@ def _examine(application: Application, max_wait: float, reply_timeout: float) ->
     if app is None:
         yield Finding("broker", "skipped", "None is used: jobs run in the process that asks for them")
         return
-    yield (broker := _broker(app))
-    if broker.status == "ok":
-        yield from _consumers(app, queues, reply_timeout)
+    yield from check_broker(app, queues, reply_timeout)
 
 
 def _server(health: Health, settings: Settings) -> Iterator[Finding]:
@@ -120,15 +105,27 @@ def _server(health: Health, settings: Settings) -> Iterator[Finding]:
         yield Finding("settings", "warning", message, "Raise max_allowed_packet, or lower max_state_bytes.")
 
 
-def _reconciler(health: Health, settings: Settings) -> Finding:
-    fix = "Start a worker, or look in its log. Without passes, timers do not fire and lost work is not found."
-    if health.reconciler_age is None:
-        return Finding("reconciler", "failed", "It has never made a pass", fix)
+def _reconciler(health: Health, settings: Settings) -> Iterator[Finding]:
+    age, unended = health.reconciler_age, health.unended_passes
     by = "beat" if health.reconciled_by_beat else "a worker"
-    message = f"Its last pass was {span(health.reconciler_age)} ago, started by {by}"
-    if health.reconciler_age > _MISSED_PASSES * settings.reconcile_seconds:
-        return Finding("reconciler", "failed", message, fix)
-    return Finding("reconciler", "ok", message)
+    message = (
+        "It has never made a pass" if age is None else f"Its last pass was {span(age)} ago, started by {by}"
+    )
+    harm = "Without passes, timers do not fire and lost work is not found."
+    if unended >= _FAILED_PASSES:
+        message = f"Its last {unended} passes have begun and not ended"
+        yield Finding("reconciler", "failed", message, f"See why in the workers' logs. {harm}")
+    elif age is None or age > _MISSED_PASSES * settings.reconcile_seconds:
+        yield Finding("reconciler", "failed", message, f"Start a worker, or look in its log. {harm}")
+    else:
+        yield Finding("reconciler", "ok", message)
+    for phase, passes, error in health.failing_phases:
+        yield Finding(
+            "reconciler",
+            "failed" if passes >= _FAILED_PASSES else "warning",
+            f"It failed in {phase} in its last {f'{passes} passes' if passes > 1 else 'pass'}: {error}",
+            "Mend that; the workers' logs have the traceback. The rest of each pass is done meanwhile.",
+        )
 
 
 def _jobs(health: Health, max_wait: float) -> Iterator[Finding]:
@@ -163,33 +160,3 @@ def _cleanups(health: Health) -> Finding:
     return Finding(
         "cleanups", "warning", f"The cleanup of {plural(count, 'workflow')} has failed: {newest}", fix
     )
-
-
-def _broker(app: Celery) -> Finding:
-    limits = dict.fromkeys(("socket_timeout", "socket_connect_timeout"), _BROKER_SECONDS)
-    try:
-        connection = app.connection_for_write(connect_timeout=_BROKER_SECONDS, transport_options=limits)
-    except ValueError:  # Its message would quote part of the password.
-        return Finding("broker", "failed", "broker_url cannot be parsed", "Percent-encode its password.")
-    try:
-        connection.ensure_connection(max_retries=0)
-        return Finding("broker", "ok", connection.as_uri())
-    except Exception as error:
-        fix = "Start it, or correct broker_url. Nothing is lost: work goes on when it is back."
-        return Finding("broker", "failed", f"{connection.as_uri()} cannot be reached: {explain(error)}", fix)
-    finally:
-        connection.collect()
-
-
-def _consumers(app: Celery, queues: set[str], reply_timeout: float) -> Iterator[Finding]:
-    if not app.conf.worker_enable_remote_control:
-        yield Finding("consumers", "skipped", "Workers cannot be asked: worker_enable_remote_control is off")
-        return
-    replies = app.control.inspect(timeout=reply_timeout).active_queues() or {}
-    default = app.amqp.router.route({}, RUN)["queue"].name
-    for queue in sorted({queue or default for queue in queues}):
-        if workers := sum(any(each["name"] == queue for each in consumed) for consumed in replies.values()):
-            yield Finding("consumers", "ok", f"The queue {queue} has {plural(workers, 'worker')}")
-        else:
-            fix = f"Start a worker with --queues={queue}. (A busy worker of the solo pool cannot answer.)"
-            yield Finding("consumers", "failed", f"No worker says that it consumes the queue {queue}", fix)

@@ -128,7 +128,7 @@ def _serve(queuety, pipe):
     time.monotonic = time.perf_counter = lambda: 1.0
     engine = queuety._engine
     engine.database.send_hints = lambda hints: pipe.send(("hints", list(hints)))
-    reconciler = Reconciler(engine, lambda *marker: pipe.send(("marker", marker)))
+    reconciler = Reconciler(engine, lambda *marker: pipe.send(("marker", marker[:2])))
     actions = {
         "call": lambda method, arguments, keywords: getattr(queuety, method)(*arguments, **keywords),
         "run": queuety._runtime.executor.run,

@@ -547,9 +547,9 @@ def test_dispatchers_that_race_with_the_end_of_a_backlog_leave_no_job_stranded(m
     burst_seconds, dispatchers = 0.01, 6
     cluster = make_cluster(burst_seconds=burst_seconds, **HINTS_ONLY)
     cluster.start_worker(concurrency=2)
-    messages, send_task = [], Publisher.send_task
+    messages, send_tasks = [], Publisher.send_tasks
     monkeypatch.setattr(
-        Publisher, "send_task", lambda *args, **headers: (messages.append(1), send_task(*args, **headers))
+        Publisher, "send_tasks", lambda self, sent: messages.extend(sent) or send_tasks(self, sent)
     )
     # Each client has its own idea of whether there is a backlog.
     clients = [Queuety(cluster.app, **cluster.settings) for _ in range(dispatchers)]

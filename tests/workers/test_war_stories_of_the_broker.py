@@ -61,7 +61,7 @@ def test_20000_jobs_behind_a_slow_worker_do_not_flood_the_broker_and_outlive_its
     cluster.start_worker("--loglevel=WARNING", pool="solo", wait=False)
 
     def last_pass():
-        return tuple(cluster.sql("SELECT * FROM queuety_reconciler"))
+        return tuple(cluster.sql("SELECT ran_at FROM queuety_reconciler"))
 
     def jobs_left():
         return cluster.sql("SELECT COUNT(*) FROM queuety_jobs")[0][0]

@@ -13,7 +13,7 @@ from ..columns import NAME, PAYLOAD, SERIAL, TABLE_OPTIONS, Word, binary
 NAMES = (
     *("definitions", "workflows", "jobs", "history", "joins", "parts"),
     *("links", "signals", "chunks", "keys", "limits", "tickets", "purged", "reconciler"),
-    *("state_layers", "key_lists", "constants", "compatible"),
+    *("state_layers", "key_lists", "constants", "compatible", "markers"),
 )
 
 
@@ -188,4 +188,13 @@ class Tables:
         # The earlier versions whose code may still run on these tables. Each migration sets the list.
         table("compatible", _key("version", Word(32)))
         table("purged", _key("id"))
-        table("reconciler", _key("id", Integer), _column("ran_at", BigInteger), _column("by_beat", Boolean))
+        table(
+            "reconciler",
+            _key("id", Integer),
+            _column("ran_at", BigInteger),
+            _column("by_beat", Boolean),
+            _column("unended", Integer, server_default="0"),
+            Column("ended_at", BigInteger),
+            Column("failures", PAYLOAD),
+        )
+        table("markers", _key("queue", NAME), _column("first_at", BigInteger), _column("last_at", BigInteger))

@@ -55,7 +55,7 @@ _LOCK_ABANDONED = Sql(_STILL_ABANDONED.text + " {skip_locked}")
 
 
 def lanes(tx: Transaction) -> list[Lane]:
-    return [Lane(phase, queue.decode(), priority, due) for phase, queue, priority, due in tx.rows(_LANES)]
+    return [Lane(phase, queue.decode(errors="replace"), *rest) for phase, queue, *rest in tx.rows(_LANES)]
 
 
 def waiting(tx: Transaction) -> list[Lane]:

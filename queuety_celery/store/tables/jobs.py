@@ -147,9 +147,8 @@ _LIVE = Sql(f"""
 def decode(row: Row) -> Job:
     """A role that only a newer release knows stays a plain string."""
     workflow_id, slot, step_seq, position, role, *rest = codec.loads(row[0])
-    return Job(
-        workflow_id, slot, step_seq, position, _ROLES.get(role, role), row[1].decode(), row[2].decode(), *rest
-    )
+    label, queue = row[1].decode(errors="replace"), row[2].decode(errors="replace")
+    return Job(workflow_id, slot, step_seq, position, _ROLES.get(role, role), label, queue, *rest)
 
 
 def wake_slot(role: Role = Role.WAKE) -> int:

@@ -49,6 +49,8 @@ _TICKET = "kind = :kind AND name = :name AND number = :number"
 _FOR_JOB = "workflow_id = :workflow_id AND slot = :slot AND step_seq = :step_seq"
 _ENSURE = Sql("{insert_new} INTO {limits} (name, span, starts, arrivals, idle_at) VALUES (:name, 0, 0, 0, 0)")
 _LOCK = Sql("SELECT concurrency, rate, span, starts, arrivals FROM {limits} WHERE name = :name {for_update}")
+_EXISTS = Sql("SELECT 1 FROM {limits} WHERE name = :name")
+_TRY_LOCK = Sql(_EXISTS.text + " {skip_locked}")
 _SAVE = Sql("""
     UPDATE {limits}
     SET concurrency = :concurrency, rate = :rate, span = :window, starts = :starts, arrivals = :arrivals,
@@ -91,6 +93,10 @@ def lock(tx: Transaction, name: str) -> tuple[Limit, Counters]:
         tx.run(_ENSURE, name=name)
     tx.read_clock()
     return Limit(name, *row[:3]), Counters(*row[3:])
+
+
+def is_locked_by_another(tx: Transaction, name: str) -> bool:
+    return not tx.row(_TRY_LOCK, name=name) and bool(tx.row(_EXISTS, name=name))
 
 
 def save(tx: Transaction, limit: Limit, counters: Counters) -> None:

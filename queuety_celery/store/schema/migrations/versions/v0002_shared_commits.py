@@ -15,7 +15,7 @@ from alembic import op
 from sqlalchemy import BigInteger, Boolean, Column, Integer, inspect, text
 
 from queuety_celery.errors import ConfigurationError
-from queuety_celery.store.columns import PAYLOAD, TABLE_OPTIONS, Word
+from queuety_celery.store.columns import NAME, PAYLOAD, TABLE_OPTIONS, Word
 from queuety_celery.store.db.sql import Dialect, Sql, unpack
 
 revision = "0002"
@@ -63,6 +63,17 @@ def upgrade(prefix: str) -> None:
     tables.add_columns("signals", Column("question", Word(16)), _counter("unlocked", Boolean))
     tables.add_index("signals", "by_unlocked", "workflow_id", "name", "unlocked", "id")
     _update_records(tables)
+    tables.add_columns(
+        "reconciler",
+        _counter("unended", Integer),
+        Column("ended_at", BigInteger),
+        Column("failures", PAYLOAD),
+    )
+    tables.create(
+        "markers",
+        _key("queue", NAME),
+        *(Column(name, BigInteger, nullable=False) for name in ("first_at", "last_at")),
+    )
     _move_large_values(tables)
     _catch_up_leased_steps(tables)
     tables.run(f"""
