@@ -33,7 +33,7 @@ $(PYTHON_TESTS): test-python-%: .venv/python%/.installed servers browser
 # In another environment, so that the first goes on showing that nothing needs mysqlclient.
 test-mysqlclient: $(NEWEST)/.installed servers mysql-headers
 	$(NEWEST)/bin/python -m pip install --quiet mysqlclient
-	QUEUETY_TEST_SCHEME=mysql+mysqldb $(NEWEST)/bin/pytest $(SUITE) $(or $(ARGS),tests/engine tests/workers)
+	QUEUETY_TEST_SCHEME=mysql+mysqldb $(NEWEST)/bin/pytest $(SUITE) $(or $(ARGS),tests/engine tests/workers tests/database)
 
 test-rabbitmq: .venv/.installed-dev servers rabbitmq
 	$(BIN)/pytest -m rabbitmq

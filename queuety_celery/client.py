@@ -278,9 +278,9 @@ class Queuety:
         """The backlog of each queue, the reconciler's last pass, and the database server's settings."""
         return self._read(health)
 
-    def migrate(self) -> None:
-        """Create the tables, or bring them up to this release."""
-        self._engine.database.migrate()
+    def migrate(self, *, after_restore: bool = False) -> None:
+        """Create the tables, or bring them up to this release. `after_restore` also skips the lost ids."""
+        self._engine.database.migrate(after_restore=after_restore)
 
     def run_until_idle(self) -> int:
         """Run every due job in this process, and return how many ran."""

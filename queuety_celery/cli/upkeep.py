@@ -10,16 +10,23 @@ from .output import counting, plural, say, span
 
 
 @click.command()
+@click.option(
+    "--after-restore",
+    is_flag=True,
+    help="The database comes from a backup: skip the workflow ids that may have been given out since.",
+)
 @click.pass_obj
-def migrate(application: Application) -> None:
+def migrate(application: Application, after_restore: bool) -> None:
     """Create the tables, or bring them up to this release.
 
     \b
     Example:
       queuety -A shop migrate
     """
-    application.queuety.migrate()
+    application.queuety.migrate(after_restore=after_restore)
     say(f"The tables in {application.queuety.health().database} are up to date.")
+    if after_restore:
+        say("New workflows get ids well past those that the restore has lost.")
 
 
 @click.command()

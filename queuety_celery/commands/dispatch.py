@@ -1,6 +1,7 @@
 """Dispatching workflows on a caller's behalf, in a transaction of our own or in theirs."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, TypeVar
 
 from .. import codec
@@ -42,18 +43,13 @@ def dispatch_many(
 
 
 def _transact(engine: Engine, definition: Definition, connection: Any, work: Callable[[Transaction], T]) -> T:
+    with_definition = partial(definitions.storing, definition, work)
     if not engine.shares_transaction(connection):
-        engine.definitions.store(definition)
-        return backlog.transact(engine, definition, work)
-    if not engine.database.dialect.sqlite:
-        engine.definitions.store(definition)
-        return engine.borrower.transact(connection, work)
-
-    def with_definition(tx: Transaction) -> T:  # The caller may hold SQLite's one write lock.
-        definitions.insert(tx, definition)
-        return work(tx)
-
-    return engine.borrower.transact(connection, with_definition)
+        return backlog.transact(engine, definition, with_definition)
+    if engine.database.dialect.sqlite:  # The caller may hold SQLite's one write lock.
+        return engine.borrower.transact(connection, with_definition)
+    engine.definitions.store(definition)  # Apart, or its row would stay locked until the caller commits.
+    return engine.borrower.transact(connection, work)
 
 
 def _start_once(

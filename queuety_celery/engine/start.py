@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from .. import codec
 from ..codec import Json
 from ..definition.model import Definition
+from ..store.db import workflow_ids
 from ..store.db.sql import micros
 from ..store.db.transaction import Transaction
 from ..store.tables import constants, history, jobs, states, workflows
@@ -55,7 +56,7 @@ def _insert(
     headers: str | None,
 ) -> list[int]:
     budget = definition.budget
-    inserts = []
+    inserts, highest_id = [], engine.database.ids.highest
     for workflow, state in batch:
         # Any other beginning reads or locks, so it is left to a wake job; and so is a broken budget.
         simple = workflow.position < len(definition.steps) and len(state) <= (
@@ -66,6 +67,8 @@ def _insert(
             workflow.deadline = tx.now + micros(budget.must_complete_within)
         inserts.append(workflows.insert(tx, workflow, definition.name, states.initial(state)))
     tx.read_clock()
+    if workflow_ids.withdraw_if_reused(tx, [insert.new_id for insert in inserts], highest_id):
+        return _insert(engine, tx, definition, batch, headers)
     for (workflow, state), insert in zip(batch, inserts, strict=True):
         workflow.id = insert.new_id
         history.append(tx, workflow.id, history.Event.STARTED, data=state)

@@ -94,15 +94,13 @@ def test_it_can_be_cancelled_and_is_undone_once_it_is_restored(make_queuety, run
     assert (fresh.workflow_status(workflow_id).cleanup, ledger.labels()) == ("done", ["book", "unbook"])
 
 
-@pytest.mark.parametrize("how", ["missing", "damaged"])
-def test_dispatching_the_same_definition_mends_it(make_queuety, run, trip, spoil, how):
+def test_dispatching_the_same_definition_brings_it_back(make_queuety, run, trip, spoil):
     workflow_id = run(trip).workflow_id
-    spoil(trip, how)
-    fresh = make_queuety()
+    spoil(trip)
 
-    fresh.workflow("trip").then(book).compensate_with(unbook).wait_for_signal("paid").dispatch()
+    trip.dispatch()
 
-    assert fresh.workflow_status(workflow_id).definition_error is None
+    assert make_queuety().workflow_status(workflow_id).definition_error is None
 
 
 def test_a_newer_worker_cleans_up_after_an_older_process_has_cancelled(

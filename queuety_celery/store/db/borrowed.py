@@ -7,16 +7,20 @@ from typing import Any, NamedTuple, TypeVar
 
 from sqlalchemy import Connection, exc
 
-from ...errors import InvalidArgument
+from ...errors import DatabaseUnavailable, InvalidArgument, QueuetyError
 from ...processes import PerProcess
+from ..schema import versioning
 from .database import Database
+from .faults import Fault, classify, driver_error, explain
 from .sql import Dialect, Rows, Sql
+from .step_connection import StepConnection
 from .transaction import Row, Transaction
 from .visibility import Watcher
 
 T = TypeVar("T")
 
-_IDENTITY = Sql("SELECT @@autocommit, @@hostname, @@port, DATABASE()")
+_IDENTITY = Sql("SELECT @@autocommit, @@hostname, @@port, DATABASE(), @@version")
+_SNAPSHOT_ISOLATION = Sql("SHOW VARIABLES WHERE variable_name = 'innodb_snapshot_isolation'")
 _SQLITE_IDENTITY = Sql("SELECT 0, file FROM pragma_database_list WHERE name = 'main'")
 _BEGIN = Sql("BEGIN")
 _SAVEPOINT = Sql("SAVEPOINT queuety_call")
@@ -39,8 +43,16 @@ class _Lent(NamedTuple):
     autocommits: bool | None  # None: ask the database.
 
 
-class _HexDialect(Dialect):
-    """Writes bytes as literals, because aiomysql cannot bind them beside a recent PyMySQL."""
+class _CallersDialect(Dialect):
+    """For a caller's MySQL session, whose driver and settings are not ours to choose.
+
+    It writes bytes as literals, because aiomysql cannot bind them beside a recent PyMySQL.
+    """
+
+    def __init__(self, ours: Database, *, snapshot_isolation: bool) -> None:
+        super().__init__(sqlite=False, prefix=ours.settings.table_prefix)
+        self.offset = ours.dialect.offset
+        self._snapshot_isolation = snapshot_isolation
 
     def bind(self, sql: Sql, parameters: dict[str, Any]) -> tuple[str, Any]:
         text, bound = super().bind(sql, parameters)
@@ -54,51 +66,87 @@ class _HexDialect(Dialect):
         places = tuple(f"X'{value.hex()}'" if isinstance(value, bytes) else "%s" for value in values)
         return text % places, tuple(value for value in values if not isinstance(value, bytes))
 
+    def _render(self, sql: Sql) -> str:
+        """Under MariaDB's snapshot isolation, a key newer than the snapshot would roll the caller back."""
+        text = super()._render(sql)
+        if self._snapshot_isolation and sql not in (_SAVEPOINT, _UNDO):
+            text = self._rendered[sql] = f"SET STATEMENT innodb_snapshot_isolation = OFF FOR {text}"
+        return text
+
 
 class Borrower:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._identity: Row = ()
+        self._has_snapshot_isolation = False
         self._watcher = PerProcess(lambda: Watcher(database))
 
     def shares_transaction(self, connection: Any) -> bool:
         """Check that it is our database. False if it has no transaction for our writes to be part of."""
         self._database.prepare()
-        autocommits, *theirs = _with(connection, self._identify)
+        autocommits, *theirs = self._with(connection, self._identify)
         if tuple(theirs) != self._identity:  # Ours is read again, because a failover changes it.
-            self._identity = tuple(self._database.read(self._read_identity)[1:])
+            self._database.read(self._identify_ours)
         if tuple(theirs) != self._identity:
             raise self._another_database()
         return not autocommits
 
     def transact(self, connection: Any, work: Callable[[Transaction], T]) -> T:
         """`work` must only insert: the caller's snapshot may be old, and its locks are held for long."""
+        database = self._database
 
         def joined(lent: _Lent) -> tuple[Transaction, T]:
-            tx = self._database.join(lent.driver_connection)
+            tx = database.join(lent.driver_connection)
             if not tx.dialect.sqlite:
-                tx.dialect = _HexDialect(sqlite=False, prefix=self._database.settings.table_prefix)
-                tx.dialect.offset = self._database.dialect.offset
+                tx.dialect = _CallersDialect(database, snapshot_isolation=self._has_snapshot_isolation)
             elif not _in_transaction(lent):  # Or releasing the savepoint would commit.
                 tx.run(_BEGIN)
             tx.count(_SAVEPOINT)
             try:
-                self._database.check_version(tx)
+                if tx.dialect.sqlite:  # On MySQL, each call has first read on a connection of ours.
+                    versioning.check_compatible(tx)
                 result = work(tx)
-                tx.count(_RELEASE)
+                if tx.dialect.sqlite:  # MySQL needs no round trip for it: the next savepoint replaces it.
+                    tx.run(_RELEASE)
+                tx.flush()
             except BaseException:
                 # The caller may catch this and commit. A deadlock has taken the savepoint with it.
                 with suppress(Exception):
-                    self._database.join(lent.driver_connection).count(_UNDO)
+                    database.join(lent.driver_connection).count(_UNDO)
                 raise
             return tx, result
 
-        tx, result = _with(connection, joined)
+        tx, result = self._with(connection, joined)
+        if not tx.dialect.sqlite:  # SQLite takes an id back if the caller rolls back.
+            database.ids.saw(tx.newest_workflow)
         self._watcher.get().hint_when_visible(tx)
         return result
 
     def close(self) -> None:
         self._watcher.get().close()
+
+    def _with(self, connection: Any, use: Callable[[_Lent], T]) -> T:
+        if isinstance(connection, Elsewhere):
+            result: T = connection.run(lambda inner: self._with(inner, use))
+            return result
+        try:
+            lent = _lend(connection)
+            with lent.errors:
+                return use(lent)
+        except Exception as error:
+            if not (fault := classify(error)) or isinstance(error, QueuetyError):
+                raise
+            cause, ours = driver_error(error), explain(error, self._database.address)
+            if fault not in (Fault.REFUSED, Fault.PERMANENT):
+                ours = DatabaseUnavailable(
+                    f"The transaction of connection= met a fault at {self._database.address}: {cause}. "
+                    "Roll it back, and repeat all of it."
+                )
+            raise _as_both(ours, error) from cause
+
+    def _identify_ours(self, tx: Transaction) -> None:
+        self._has_snapshot_isolation = not tx.dialect.sqlite and bool(tx.rows(_SNAPSHOT_ISOLATION))
+        self._identity = tuple(self._read_identity(tx)[1:])
 
     def _identify(self, lent: _Lent) -> Row:
         if (lent.vendor == "sqlite") != self._database.dialect.sqlite or lent.vendor not in _VENDORS:
@@ -138,13 +186,13 @@ def _keeps_savepoints(tx: Transaction) -> bool:
     return tx.succeeds(_RELEASE, despite=[_NO_SUCH_SAVEPOINT])
 
 
-def _with(connection: Any, use: Callable[[_Lent], T]) -> T:
-    if isinstance(connection, Elsewhere):
-        result: T = connection.run(lambda inner: _with(inner, use))
-        return result
-    lent = _lend(connection)
-    with lent.errors:
-        return use(lent)
+def _as_both(ours: QueuetyError, theirs: Exception) -> Exception:
+    """Our error, which the caller's own loop for deadlocks also takes for SQLAlchemy's or Django's."""
+    members = {"__str__": lambda _: str(ours), "__reduce__": lambda _: ours.__reduce__()}
+    kind = type(type(ours).__name__, (type(ours), type(theirs)), members | {"__module__": ours.__module__})
+    both: Exception = Exception.__new__(kind, *theirs.args)
+    vars(both).update(vars(theirs))
+    return both
 
 
 def _lend(connection: Any) -> _Lent:
@@ -175,4 +223,8 @@ def _wrapping(connection: Connection) -> Iterator[None]:
     try:
         yield
     except base as error:
+        if isinstance(connection, StepConnection):
+            connection.note(error)
+        if connection.dialect.is_disconnect(error, None, None):  # Or its rollback would fail in turn.
+            connection.invalidate(error)
         raise exc.DBAPIError.instance(None, None, error, base, dialect=connection.dialect) from error

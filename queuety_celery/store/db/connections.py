@@ -8,14 +8,17 @@ import tempfile
 import threading
 import weakref
 from dataclasses import dataclass, field
+from functools import partial
 from importlib import import_module
 from typing import Any
 
 from pymysql.constants import CLIENT
-from sqlalchemy import URL, Engine, create_engine, event, exc, make_url
+from sqlalchemy import URL, Dialect, Engine, create_engine, event, exc, make_url
 
 from ...errors import ConfigurationError
 from ...settings import Settings
+from .faults import UnusableUrl
+from .tls import Tls
 
 _EXAMPLE = "such as mysql://user:password@host/database or sqlite:///flows.db"
 _LOCK_WAIT_SECONDS = 5
@@ -46,6 +49,7 @@ def parse_url(given: str | None) -> URL:
         )
     if not url.database:
         raise ConfigurationError(f"database_url names no database. Give a URL {_EXAMPLE}.")
+    url = url.difference_update_query(["reconnect"])  # Heroku's add-ons print it. We always reconnect.
     return url.set(drivername=f"mysql+{driver or 'pymysql'}").update_query_dict({"charset": "utf8mb4"})
 
 
@@ -81,15 +85,32 @@ def open_pools(url: URL, settings: Settings) -> Pools:
         raise ConfigurationError(
             f"{error}. Install mysqlclient, or use a mysql:// URL for PyMySQL."
         ) from None
+    except (TypeError, ValueError) as error:
+        raise _bad_option(error) from None
 
 
 def _mysql(url: URL, timeouts: dict[str, int], **pool: Any) -> Engine:
     defaults = {name: str(value) for name, value in ({"connect_timeout": 5} | timeouts).items()}
-    url = url.set(query={**defaults, **url.query})
+    tls, url = Tls.take_from(url.set(query={**defaults, **url.query}))
     # Given text, PyMySQL would send latin1. Other clients, and so the account, have the password in UTF-8.
     login = {"password": url.password.encode()} if url.password and url.get_driver_name() == "pymysql" else {}
-    return create_engine(
+    engine = create_engine(
         url, connect_args=login, isolation_level="READ COMMITTED", pool_use_lifo=True, **pool
+    )
+
+    @event.listens_for(engine, "do_connect")
+    def connect(dialect: Dialect, _: object, arguments: list[Any], options: dict[str, Any]) -> Any:
+        try:
+            return tls.connect(url.get_driver_name(), partial(dialect.connect, *arguments, **options))
+        except (TypeError, ValueError, NotImplementedError) as error:
+            raise _bad_option(error) from None
+
+    return engine
+
+
+def _bad_option(error: Exception) -> UnusableUrl:
+    return UnusableUrl(
+        f"database_url has an option that the driver cannot use: {error}. Correct it, or leave it out."
     )
 
 

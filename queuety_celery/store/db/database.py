@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from sqlalchemy import Connection, exc
+from sqlalchemy.pool import PoolProxiedConnection
 
 from ...errors import ConfigurationError, DatabaseUnavailable
 from ...processes import PerProcess
@@ -17,10 +18,11 @@ from ...settings import Settings
 from ..schema import versioning
 from . import commit_marker
 from .connections import open_pools, parse_url
-from .faults import Busy, Fault, classify, driver_error
+from .faults import Busy, Fault, classify, driver_error, explain
 from .pipelining import PipelinedReads, PipelinedTransaction
 from .sql import Dialect, micros
 from .transaction import PACKET_MARGIN, AnyHint, Transaction, too_large
+from .workflow_ids import WorkflowIds
 
 T = TypeVar("T")
 log = logging.getLogger("queuety_celery")
@@ -29,6 +31,8 @@ FOR_EVER = math.inf
 _PATIENCE = 3.0
 _POOL_WAIT_SECONDS = 30
 _OWN_HINTS = 8
+_SHARED_TRIES = 8  # About half a second of an unknown error. Then each workflow is tried by itself.
+_WARNING_SECONDS = 10
 # Alembic keeps its context in module globals, so one thread at a time may use it.
 _schema_lock = PerProcess(threading.Lock)
 
@@ -43,7 +47,8 @@ class Database:
         self.max_packet = 0  # Known once connected.
         self.own_hints = _OWN_HINTS if settings.burst_seconds else math.inf
         self.late = micros(settings.burst_seconds)  # A job that has waited longer shows a backlog.
-        self._version_checked_at = 0.0
+        self.ids = WorkflowIds()
+        self._checked_at = self._warned_at = -math.inf
 
     def transact(
         self,
@@ -56,23 +61,32 @@ class Database:
         """Run `work` in a transaction that commits exactly once, then send its hints.
 
         `work` is called again after a fault, until the database has been away for `patience` seconds.
-        Unless it `waits`, contention raises `Busy`.
+        Unless it `waits`, contention raises `Busy`, and so does an unknown error that keeps coming back.
         """
         in_doubt: list[tuple[Transaction, T]] = []
+        stale: dict[AnyHint, None] = {}  # Hints of tries that may have landed. One too many does no harm.
+        unknown_faults = 0
 
         def attempt(tx: Transaction) -> tuple[Transaction, T]:
-            for earlier, result in in_doubt:
-                if commit_marker.landed(tx, earlier):
-                    tx.flush(commit=True)
-                    return earlier, result
+            nonlocal unknown_faults
+            if in_doubt and commit_marker.landed(tx, in_doubt[0][0]):
+                tx.flush(commit=True)
+                return in_doubt[0]
+            in_doubt.clear()
+            if unknown_faults >= _SHARED_TRIES and not waits:  # It may be only one workflow's.
+                raise Busy
             tx.waits = waits
             try:
                 result = work(tx)
                 tx.flush(commit=True)
             except Exception as error:
                 fault = classify(error)
-                if tx.committing and (fault is Fault.AWAY or tx.after_commit):
-                    in_doubt.append((tx, result))
+                unknown_faults += fault is Fault.UNKNOWN
+                if tx.committing and ((fault and fault.leaves_doubt) or tx.after_commit):
+                    if tx.commit_marker:
+                        in_doubt.append((tx, result))
+                    else:  # It is safe to repeat, and nothing shows whether it landed.
+                        stale.update(dict.fromkeys(tx.hints))
                 elif fault is Fault.CONTENTION and not waits:
                     raise Busy from error
                 raise
@@ -81,17 +95,15 @@ class Database:
         hints: list[AnyHint] = []
         try:
             committed, result = self.persist(partial(self._borrow, attempt, True, renewal), patience)
+            self.ids.saw(committed.newest_workflow)
             hints += committed.hints
-        except DatabaseUnavailable as error:
-            if any(tx.commit_marker for tx, _ in in_doubt):
+        except (DatabaseUnavailable, ConfigurationError) as error:
+            if in_doubt:
                 doubt = "The change may have been committed: check, or repeat it with its idempotency key."
-                raise DatabaseUnavailable(f"{error} {doubt}") from error.__cause__
+                raise type(error)(f"{error} {doubt}") from error.__cause__
             raise
         finally:
-            for tx, _ in in_doubt:
-                if not tx.commit_marker:  # Nothing shows whether it landed. A stale hint does no harm.
-                    hints += tx.hints
-            if hints:
+            if hints := [*hints, *stale]:
                 self.send_hints(hints)
         return result
 
@@ -112,14 +124,10 @@ class Database:
         if size + PACKET_MARGIN > self.max_packet:
             raise too_large(size, self.max_packet)
 
-    def check_version(self, tx: Transaction) -> None:
-        """Notice, within a second, a migration that this release cannot work with."""
-        if not 0 <= time.monotonic() - self._version_checked_at < versioning.CHECK_SECONDS:
-            versioning.check_compatible(tx)
-            self._version_checked_at = time.monotonic()
-
-    def migrate(self) -> None:
+    def migrate(self, *, after_restore: bool = False) -> None:
         self.persist(lambda: self._prepare(versioning.migrate), _PATIENCE)
+        if after_restore:
+            self.transact(partial(self.ids.catch_up, restored=True))
 
     def close(self) -> None:
         self.pools.get().close()
@@ -142,12 +150,8 @@ class Database:
         try:
             pooled = pools.transactions.raw_connection()
             connection: Any = pooled.dbapi_connection
-            kind = Transaction if sqlite else PipelinedTransaction if writes else PipelinedReads
-            if sqlite:
-                connection.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
-            tx = kind(connection, self.dialect, self.max_packet, self.own_hints)
-            self.check_version(tx)
-            result = work(tx)
+            self._check_tables(pooled, writes)
+            result = work(self._begin(connection, writes))
             if sqlite and not writes:
                 connection.rollback()
             return result
@@ -168,6 +172,37 @@ class Database:
             if not renewal:
                 pools.permits.release()
 
+    def _begin(self, connection: Any, writes: bool) -> Transaction:
+        if sqlite := self.dialect.sqlite:
+            connection.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
+        kind = Transaction if sqlite else PipelinedTransaction if writes else PipelinedReads
+        return kind(connection, self.dialect, self.max_packet, self.own_hints)
+
+    def _check_tables(self, pooled: PoolProxiedConnection, writes: bool) -> None:
+        """Notice a migration, a failover or a restore: on each new connection, and within a second."""
+        if pooled.info.get("checked") and 0 <= time.monotonic() - self._checked_at < versioning.CHECK_SECONDS:
+            return
+        connection: Any = pooled.dbapi_connection
+        look = self.ids.look(tx := self._begin(connection, writes=False))
+        versioning.check_compatible(tx)
+        if self.dialect.sqlite:
+            connection.rollback()
+        self.ids.saw(look.last_id)
+        if look.behind:
+            self._checked_at = -math.inf
+            # A reader that may not write leaves it to the first who does.
+            if look.read_only and not writes:
+                return
+            try:
+                self.ids.catch_up(tx := self._begin(connection, writes=True))
+                tx.flush(commit=True)
+            except Exception as error:
+                if writes or classify(error) is not Fault.REFUSED:
+                    raise
+                connection.rollback()
+                return
+        pooled.info["checked"], self._checked_at = True, time.monotonic()
+
     def persist(self, attempt: Callable[[], T], patience: float) -> T:
         first_fault, pause = None, 0.0
         while True:
@@ -179,10 +214,11 @@ class Database:
                 first_fault = first_fault or time.monotonic()
                 # A frozen process keeps its locks for as long as a lease.
                 limit = patience + (self.settings.lease_seconds if fault is Fault.CONTENTION else 0)
-                hopeless = fault is Fault.REFUSED and patience != FOR_EVER
+                hopeless = fault is Fault.PERMANENT or (fault is Fault.REFUSED and patience != FOR_EVER)
                 if hopeless or time.monotonic() - first_fault > limit or (_silent(error) and limit < 20):
-                    raise self._explain(error, fault) from error
-                if 0.1 < pause < 0.2:
+                    raise explain(error, self.address) from error
+                if pause > 0.1 and time.monotonic() - self._warned_at > _WARNING_SECONDS:
+                    self._warned_at = time.monotonic()
                     log.warning("Waiting for the database at %s: %s", self.address, driver_error(error))
             time.sleep(pause * random.uniform(0.5, 1))
             pause = min(pause * 2 or 0.005, 0.25)
@@ -191,22 +227,6 @@ class Database:
     def address(self) -> str:
         # The query can hold a password too.
         return self.url.set(query={}).render_as_string(hide_password=True)
-
-    def _explain(self, error: BaseException, fault: Fault) -> Exception:
-        cause = driver_error(error)
-        if fault is Fault.REFUSED:
-            return ConfigurationError(
-                f"The database at {self.address} refused us: {cause}. Check that it exists, and that "
-                "database_url names a user who may create, alter, read and write its tables."
-            )
-        if fault is Fault.CONTENTION:
-            return DatabaseUnavailable(
-                f"The database at {self.address} stayed locked: {cause}. Look for a transaction left open."
-            )
-        return DatabaseUnavailable(
-            f"The database at {self.address} cannot be reached: {cause}. "
-            "Check that the server is running and that database_url is right."
-        )
 
 
 def _rolled_back(connection: Any) -> bool:

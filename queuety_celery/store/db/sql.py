@@ -32,6 +32,9 @@ _MYSQL = {
     "signals_by_name": "FORCE INDEX (`{prefix}signals_by_name`)",
     "signals_by_unlocked": "FORCE INDEX (`{prefix}signals_by_unlocked`)",
     "or_update": "ON DUPLICATE KEY UPDATE",
+    "read_only": "@@read_only",
+    # MariaDB has no server_uuid, and skips that comment.
+    "server_identity": "CONCAT(@@server_id /*!80000 , ' ', @@server_uuid */)",
 }
 # SQLite has one writer at a time, so it needs no row locks, and its clock is this machine's.
 _SQLITE = dict.fromkeys(_MYSQL, "") | {
@@ -40,6 +43,8 @@ _SQLITE = dict.fromkeys(_MYSQL, "") | {
     "delete_jobs_in": "DELETE FROM `{prefix}jobs` WHERE (workflow_id, slot) IN (SELECT w, s FROM",
     "joined_by_key": ")",
     "or_update": "ON CONFLICT DO UPDATE SET",
+    "read_only": "0",
+    "server_identity": "''",
 }
 
 
@@ -52,7 +57,7 @@ class Sql:
 
     def __init__(self, text: str) -> None:
         self.text = " ".join(text.split())
-        self.reads = self.text.startswith("SELECT")
+        self.reads = self.text.startswith(("SELECT", "SHOW"))
         self.lists: list[str] = list(dict.fromkeys(re.findall(r"\[(\w+)]", self.text)))
 
 

@@ -12,7 +12,7 @@ from ...errors import StepError
 from ..tables.jobs import Job
 from . import commit_marker, sessions
 from .database import FOR_EVER, Database
-from .faults import Fault, classify
+from .faults import Fault, classify, explain
 from .sql import Sql
 from .transaction import Transaction
 
@@ -38,14 +38,17 @@ class StepConnection(Connection):
 
     rollback = commit
 
+    def note(self, error: BaseException) -> None:
+        """Among a handler's own statements, an error that we do not know is the handler's."""
+        self.faulted |= classify(error) in (Fault.CONTENTION, Fault.AWAY)
+
     def close(self) -> None:
         """The step closes it. So `with current_step().connection as connection:` loses nothing."""
 
 
 def _note_fault(context: ExceptionContext) -> None:
-    passing = classify(context.original_exception) in (Fault.CONTENTION, Fault.AWAY)
-    if passing and isinstance(context.connection, StepConnection):
-        context.connection.faulted = True
+    if isinstance(context.connection, StepConnection):
+        context.connection.note(context.original_exception)
 
 
 class StepTransaction:
@@ -88,7 +91,9 @@ class StepTransaction:
             self.discard()
             if not (fault := classify(error)):
                 raise
-            in_doubt = tx.committing and fault is Fault.AWAY
+            if fault is Fault.PERMANENT:
+                raise StepError(str(explain(error, self._database.address))) from error
+            in_doubt = tx.committing and fault.leaves_doubt
             landed = partial(commit_marker.landed, earlier=tx)
             if not (in_doubt and self._database.transact(landed, patience=FOR_EVER)):
                 raise WritesLost(str(error)) from error
@@ -106,7 +111,7 @@ class StepTransaction:
             tx.count(_RELEASE)
         except Exception as error:
             self.discard()
-            if self.faulted or classify(error):
+            if self.faulted or classify(error) not in (None, Fault.PERMANENT):
                 raise WritesLost(str(error)) from error
             raise StepError(
                 "The transaction of current_step().connection ended inside the handler, so its writes were "

@@ -67,6 +67,7 @@ class Transaction:
         self.own_hints = own_hints  # So many due jobs on each queue get a hint each. The rest share one.
         self.due_by_queue: dict[str, int] = {}
         self.commit_marker: tuple[int, int | None] | None = None  # See `commit_marker.landed`.
+        self.newest_workflow = 0  # The highest id that it has given out.
         self.committing = False
         self.waits = True  # If not, a lock that it would have to wait for raises `Busy`.
         self.shared = False  # If so, growing large raises `Busy`.

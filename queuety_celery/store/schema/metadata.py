@@ -13,7 +13,7 @@ from ..columns import NAME, PAYLOAD, SERIAL, TABLE_OPTIONS, Word, binary
 NAMES = (
     *("definitions", "workflows", "jobs", "history", "joins", "parts"),
     *("links", "signals", "chunks", "keys", "limits", "tickets", "purged", "reconciler"),
-    *("state_layers", "key_lists", "constants", "compatible", "markers"),
+    *("state_layers", "key_lists", "constants", "compatible", "markers", "server"),
 )
 
 
@@ -187,6 +187,8 @@ class Tables:
         table("constants", _key("workflow_id"), Column("bound", PAYLOAD), Column("headers", PAYLOAD))
         # The earlier versions whose code may still run on these tables. Each migration sets the list.
         table("compatible", _key("version", Word(32)))
+        # One row: the server on which the tables were last used. Another one means a failover or a restore.
+        table("server", _key("id", Integer), _column("identity", Word(64)))
         table("purged", _key("id"))
         table(
             "reconciler",

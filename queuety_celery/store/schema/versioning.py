@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from sqlalchemy import Connection, inspect, text
 
@@ -23,6 +24,14 @@ def check_server(connection: Connection) -> int:
     """Refuse a server that cannot keep our guarantees. Returns the size of its largest packet."""
     if connection.dialect.name == "sqlite":
         return sys.maxsize
+    # TiDB passes for MySQL, and its operator or a proxy can change any one of these.
+    driver_connection: Any = connection.connection.dbapi_connection
+    names = connection.exec_driver_sql("SELECT VERSION(), @@version_comment").one()
+    if "tidb" in f"{driver_connection.get_server_info()} {names}".lower():
+        raise ConfigurationError(
+            "The server is TiDB, whose SKIP LOCKED takes no lock, so two workers could run one job. "
+            "Use MySQL 8.0+ or MariaDB 10.6+."
+        )
     product = "MariaDB" if getattr(connection.dialect, "is_mariadb", False) else "MySQL"
     if (version := connection.dialect.server_version_info or ()) < _OLDEST[product]:
         raise ConfigurationError(

@@ -1,5 +1,6 @@
-"""Definitions, stored once each by hash, and a bounded cache of those known to be committed."""
+"""Definitions, stored once each by hash, and a bounded cache of those that have been read."""
 
+from collections.abc import Callable
 from typing import TypeVar
 
 import msgspec
@@ -15,8 +16,8 @@ from .workflows import Workflow
 
 T = TypeVar("T")
 
-# One hash always has one body, so the update can only mend a damaged row.
-_INSERT = Sql("INSERT INTO {definitions} (hash, body) VALUES (:hash, :body) {or_update} body = NEW(body)")
+_INSERT = Sql("{insert_new} INTO {definitions} (hash, body) VALUES (:hash, :body)")
+_STORED = Sql("SELECT 1 FROM {definitions} WHERE hash = :hash")
 _DOCUMENT = Sql("SELECT body FROM {definitions} WHERE hash = :hash")
 _NAME_AND_QUEUE = Sql("""
     SELECT (SELECT name FROM {workflows} WHERE id = :id), COALESCE(
@@ -29,16 +30,12 @@ _NAME_AND_QUEUE = Sql("""
 class Definitions:
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._committed: dict[str, None] = {}
         self._parsed: dict[str, Definition] = {}
 
     def store(self, definition: Definition) -> None:
         """Commit a definition and those inside it, ahead of any workflow that refers to them."""
-        if definition.stored.hash in self._committed:
-            return
-
-        self._database.transact(lambda tx: insert(tx, definition))
-        _remember(self._committed, definition.stored.hash, None)
+        if not self._database.read(lambda tx: tx.row(_STORED, hash=definition.stored.hash)):
+            self._database.transact(lambda tx: insert(tx, definition))
 
     def of(self, tx: Transaction, workflow: Workflow, *, strict: bool = True) -> Definition:
         """If it cannot be read: an error or, unless `strict`, an `UnreadableDefinition`."""
@@ -49,10 +46,7 @@ class Definitions:
         def document(reader: Transaction) -> Row | None:
             return reader.row(_DOCUMENT, hash=workflow.definition)
 
-        newer, problem = (
-            False,
-            "is missing from the database. Restore it, or dispatch the same definition from a new process.",
-        )
+        newer, problem = False, "is missing from the database. Restore it, or dispatch the same one again."
         # A caller's REPEATABLE READ snapshot may be older than the definition of its own workflow.
         if row := document(tx) or self._database.read(document):
             bound = constants.bound(tx, workflow.id) if workflow.bound else None
@@ -63,7 +57,7 @@ class Definitions:
                 newer = True
                 problem = f"uses a feature that this release does not have ({error}). Upgrade this process."
             except (ValueError, StopIteration):
-                problem = "is damaged. Restore it, or dispatch the same definition from a new process."
+                problem = "is damaged. Restore it, or delete its row and dispatch the same one again."
         problem = f"The definition of workflow {workflow.id} {problem}"
         if strict:
             raise ConfigurationError(problem)
@@ -71,6 +65,18 @@ class Definitions:
         return UnreadableDefinition(
             name=name, defaults=Options(queue=queue or None), problem=problem, newer=newer
         )
+
+
+def storing(definition: Definition, work: Callable[[Transaction], T], tx: Transaction) -> T:
+    """Run `work`, and store the definition with it if the database lacks it.
+
+    The database is asked each time, within `work`'s first round trip: a failover or a restore can lose it.
+    """
+    stored = tx.run(_STORED, hash=definition.stored.hash)
+    result = work(tx)
+    if not stored.rows:
+        insert(tx, definition)
+    return result
 
 
 def insert(tx: Transaction, definition: Definition) -> None:

@@ -74,6 +74,8 @@ def upgrade(prefix: str) -> None:
         _key("queue", NAME),
         *(Column(name, BigInteger, nullable=False) for name in ("first_at", "last_at")),
     )
+    tables.create("server", _key("id", Integer), Column("identity", Word(64), nullable=False))
+    tables.run("{insert_new} INTO {server} (id, identity) VALUES (1, {server_identity})")
     _move_large_values(tables)
     _catch_up_leased_steps(tables)
     tables.run(f"""
