@@ -12,7 +12,7 @@ from ..engine.steps.signals import Search, search
 from ..errors import InvalidTransition
 from ..store.db.sql import moment
 from ..store.db.transaction import Transaction
-from ..store.tables import history
+from ..store.tables import history, signals
 from ..store.tables.history import Event
 from ..store.tables.signals import ANY_STEP, Address
 
@@ -30,7 +30,8 @@ def expects_an_answer(snapshot: Snapshot, name: str) -> bool:
     workflow, waits = snapshot.workflow, snapshot.definition.waits_for(name) if name in ANSWERS else {}
     if workflow.waiting and workflow.position in waits:
         return waits[workflow.position].takes_only_answers
-    return bool(waits) and all(step.takes_only_answers for step in waits.values())
+    ahead = [step for position, step in waits.items() if position >= workflow.position]
+    return bool(waits) and all(step.takes_only_answers for step in ahead or waits.values())
 
 
 def address(tx: Transaction, snapshot: Snapshot, answer: Answer) -> Address:
@@ -100,10 +101,15 @@ class _Addressing:
         if not ahead:
             named = f" named {answer.step!r}" if answer.step else ""
             raise self._refusal(f"no step{named} is waiting for that, or is going to")
-        if workflow.answered:
+        if workflow.answered or self._holds_an_answer():
             step = self._definition.step_name(ahead[0])
             raise self._refusal(f"it has not reached its step {step!r}. Answer when it is waiting there")
         return Address(position=ahead[0] if answer.step else ANY_STEP)
+
+    def _holds_an_answer(self) -> bool:
+        """One that no wait has consumed, and so marked the workflow as `answered`."""
+        kept = (each for name in ANSWERS for each in signals.unseen(self._tx, self._workflow.id, name, 0))
+        return any(signal.address.position is not None for signal in kept)
 
     def _fate(self, position: int, since: int = 0) -> str:
         """What became of the first question at a step, from that entry of the history on."""

@@ -7,7 +7,7 @@ from .. import codec
 from ..definition import checks
 from ..engine.core import Engine
 from ..engine.snapshot import Snapshot
-from ..engine.transition import Transition, close, engine_job
+from ..engine.transition import engine_job
 from ..errors import IdempotencyConflict, InvalidArgument, InvalidTransition, WorkflowNotFound
 from ..store.db.transaction import Transaction
 from ..store.tables import history, jobs, keys, signals
@@ -57,12 +57,9 @@ def answer(engine: Engine, message: Message, step: str | None) -> None:
 def _send(engine: Engine, message: Message) -> None:
     def send(tx: Transaction) -> None:
         # The lock puts the signal clearly before or after the transition that decides a time-out.
-        transition = Transition.lock(engine, tx, message.workflow_id)
+        snapshot = Snapshot.load(engine, tx, message.workflow_id, lock=True)
         if not _sent_before(engine, tx, message):
-            address = _address(tx, transition.snapshot, message)
-            _store(engine, tx, transition.snapshot, message, address, locked=True)
-            transition.workflow.answered |= address is not None
-            close(tx, [transition])
+            _store(engine, tx, snapshot, message, _address(tx, snapshot, message), locked=True)
 
     engine.database.transact(send)
 
@@ -82,37 +79,24 @@ def _signal_inside(engine: Engine, message: Message, connection: object) -> None
     def send(tx: Transaction) -> None:
         if not _sent_before(engine, tx, message):
             snapshot = known or load(tx)
-            _store(
-                engine,
-                tx,
-                snapshot,
-                message,
-                address if known else _address(tx, snapshot, message),
-                locked=False,
-            )
+            _store(engine, tx, snapshot, message, address or _address(tx, snapshot, message), locked=False)
 
     engine.borrower.transact(connection, send)
 
 
-def _address(tx: Transaction, snapshot: Snapshot, message: Message) -> Address | None:
-    """None for a signal that is no answer."""
+def _address(tx: Transaction, snapshot: Snapshot, message: Message) -> Address:
+    """Empty for a signal that is no answer."""
     if message.is_answer or message.question or questions.expects_an_answer(snapshot, message.name):
         answer = Answer(message.name, message.data, message.step, message.question)
         return questions.address(tx, snapshot, answer)
-    return None
+    return Address()
 
 
 def _store(
-    engine: Engine,
-    tx: Transaction,
-    snapshot: Snapshot,
-    message: Message,
-    address: Address | None,
-    *,
-    locked: bool,
+    engine: Engine, tx: Transaction, snapshot: Snapshot, message: Message, address: Address, *, locked: bool
 ) -> None:
     _check_status(snapshot)
-    workflow, address = snapshot.workflow, address or Address()
+    workflow = snapshot.workflow
     if message.key and (
         use := keys.take(tx, Key.of_signal(message.key, workflow.id), _digest(message), workflow.id)
     ):

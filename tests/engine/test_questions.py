@@ -273,8 +273,8 @@ def test_an_answer_may_share_the_transaction_of_the_dispatch(queuety, agent, sql
     queuety.migrate()
     with sql_engine.begin() as connection:
         workflow_id = agent().dispatch(connection=connection)
-        for _ in range(2):
-            queuety.signal(workflow_id, "approved", connection=connection)
+        queuety.signal(workflow_id, "approved", connection=connection)
+        assert "not reached" in refusal(queuety.signal, workflow_id, "approved", connection=connection)
 
     assert (settle(workflow_id).state["call"], ledger.labels()) == ("drop database", ["ls"])
 
@@ -293,6 +293,39 @@ def test_an_answer_that_commits_after_its_question_has_closed_reaches_no_other(
         settle(workflow_id)
 
     assert (settle(workflow_id).state["call"], ledger.labels()) == ("drop database", ["ls"])
+
+
+def test_an_early_answer_from_a_callers_transaction_is_the_first_answer(queuety, flow, sql_engine, settle):
+    workflow_id = flow.wait_for_decision().dispatch()
+    with sql_engine.begin() as connection:
+        queuety.signal(workflow_id, "approved", connection=connection)
+
+    assert "not reached" in refusal(queuety.reject_workflow, workflow_id)
+    assert settle(workflow_id).state["decision"]["outcome"] == "approved"
+
+
+@mysql_only
+@pytest.mark.parametrize("early", [False, True])
+@pytest.mark.parametrize(("call", "outcome"), [("reject", "rejected"), ("approve", "approved")])
+def test_an_answer_that_was_accepted_is_not_overruled_by_one_that_commits_later(
+    queuety, flow, sql_engine, settle, early, call, outcome
+):
+    workflow_id = flow.wait_for_decision().dispatch()
+    if not early:
+        settle(workflow_id)
+    with sql_engine.begin() as connection:
+        queuety.signal(workflow_id, "approved", "late", connection=connection)
+        getattr(queuety, f"{call}_workflow")(workflow_id, "in time")
+
+    assert settle(workflow_id).state["decision"] == {"outcome": outcome, "signal": outcome, "data": "in time"}
+
+
+def test_a_signal_that_only_an_approval_could_still_take_is_not_lost_in_silence(queuety, flow, settle):
+    workflow_id = flow.wait_for_signal("approved").delay(600).wait_for_approval().dispatch()
+    queuety.signal(workflow_id, "approved")
+    settle(workflow_id)
+
+    assert "already approved at" in refusal(queuety.signal, workflow_id, "approved")
 
 
 def test_aio_and_the_signal_task_take_the_question(make_queuety, agent, run, settle):

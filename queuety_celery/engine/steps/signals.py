@@ -2,6 +2,7 @@
 
 import secrets
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -98,9 +99,10 @@ class Search:
 
 
 def search(step: SignalWait, snapshot: Snapshot, waiting: Waiting, tx: Transaction) -> Search:
-    found = Search(step, dict(waiting.passed))
+    found, turn = Search(step, dict(waiting.passed)), partial(_turn, step)
     for name in step.signals:
-        for signal in signals.unseen(tx, snapshot.workflow.id, name, waiting.passed.get(name, 0)):
+        unseen = signals.unseen(tx, snapshot.workflow.id, name, waiting.passed.get(name, 0))
+        for signal in sorted(unseen, key=turn) if step.takes_only_answers else unseen:
             if (
                 not waiting.over(signal.sent_at)
                 and _is_for(step, snapshot, waiting, signal)
@@ -111,8 +113,15 @@ def search(step: SignalWait, snapshot: Snapshot, waiting: Waiting, tx: Transacti
             found.passed[name] = max(signal.id, found.passed.get(name, 0))
             if signal.unlocked:
                 found.passed_unlocked.append(signal.id)
-    found.matched.sort()
+    found.matched.sort(key=turn)
     return found
+
+
+def _turn(step: SignalWait, signal: Signal) -> tuple[bool, int]:
+    """An answer is accepted under the lock only as the first, so one from a caller's transaction, whatever
+    its id, has committed after it.
+    """
+    return step.takes_only_answers and signal.unlocked, signal.id
 
 
 def _is_for(step: SignalWait, snapshot: Snapshot, waiting: Waiting, signal: Signal) -> bool:
