@@ -1,9 +1,11 @@
 """Whatever one coroutine does to the shared loop, the next attempt gets a working one."""
 
 import asyncio
+import threading
 import time
 
 import pytest
+from asgiref.sync import sync_to_async
 
 from queuety_celery import step
 from tests.support import ledger, vandals
@@ -11,6 +13,8 @@ from tests.support.vandals import Bystander, HarmInAStream, connect, harm, use_t
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.parametrize("backend", ["sqlite"], indirect=True)
+
+left_tasks, threads_of_tasks = [], []
 
 
 @step
@@ -22,6 +26,16 @@ async def which_loop(state):
 @step
 async def block_briefly_afterwards(state):
     asyncio.get_running_loop().call_soon(time.sleep, 0.3)
+
+
+@step
+async def leave_a_task(state):
+    async def linger():
+        await asyncio.sleep(0.01)
+        call = {"to_thread": asyncio.to_thread, "sync_to_async": lambda call: sync_to_async(call)()}
+        threads_of_tasks.append(await call[state["way"]](threading.current_thread))
+
+    left_tasks.append(asyncio.create_task(linger()))  # A task that is kept keeps its attempt's context.
 
 
 @pytest.fixture
@@ -96,3 +110,14 @@ def test_a_coroutines_keyboard_interrupt_is_its_own_failure(run_step):
 
 def test_a_coroutine_that_cancels_all_tasks_keeps_its_result(run_step):
     assert run_step(harm, timeout=5, how="cancel_all_tasks").status == "completed"
+
+
+@pytest.mark.parametrize("way", ["to_thread", "sync_to_async"])
+def test_tasks_that_outlive_their_attempts_do_not_keep_a_thread_each(run_step, way):
+    threads_of_tasks.clear()
+    for _ in range(10):
+        run_step(leave_a_task, way=way)
+        wait_until(left_tasks[-1].done)
+
+    assert len(threads_of_tasks) == 10
+    assert sum(thread.is_alive() for thread in set(threads_of_tasks)) < 5

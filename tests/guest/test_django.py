@@ -98,3 +98,10 @@ def test_an_async_step_that_is_stuck_in_djangos_thread_holds_up_no_other(django,
     assert query("orm", timeout=5).error is None
     ledger.open_gate()
     wait_until(lambda: not is_open(django, ledger.wait_for("session")), "its connection to close")
+
+
+def test_a_task_that_outlives_its_step_leaves_no_connection_open(django, query):
+    django.queuety.workflow("query").then("django_shop.query_afterwards").dispatch()
+
+    session = ledger.wait_for("session")
+    wait_until(lambda: not is_open(django, session), "its connection to close")

@@ -1,7 +1,8 @@
 """The threads in which a coroutine makes its blocking calls.
 
-Each attempt has its own, so that it can neither fill another's nor shut them down. Django keeps a connection
-in each thread, and Celery closes only the one in the task's thread, so the others are closed here.
+Each attempt has its own, so that it can neither fill another's nor shut them down. Tasks that outlive their
+attempts, such as a client's, share a few. Django keeps a connection in each thread, and Celery closes only
+the one in the task's thread, so the others are closed here.
 """
 
 import sys
@@ -12,6 +13,10 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+from ...processes import PerProcess
+
+_NAME = "queuety-asyncio"
+
 
 @dataclass(slots=True)
 class _Threads:
@@ -19,6 +24,8 @@ class _Threads:
 
 
 _threads: ContextVar[_Threads] = ContextVar("queuety_threads")
+_shared = PerProcess(lambda: ThreadPoolExecutor(thread_name_prefix=_NAME))
+_shared_thread_sensitive = PerProcess(lambda: ThreadPoolExecutor(1, _NAME))
 
 
 def install(loop: Any) -> None:
@@ -27,11 +34,12 @@ def install(loop: Any) -> None:
     of_no_attempt = _Threads()
 
     def run(executor: Executor | None, func: Callable[..., Any], *args: Any) -> Any:
-        if executor is not None:
+        if executor is None:
+            threads = _threads.get(of_no_attempt)
+            executor = threads.executor = threads.executor or ThreadPoolExecutor(thread_name_prefix=_NAME)
+        elif executor is not _shared_thread_sensitive.get():
             return run_in_executor(executor, func, *args)
-        threads = _threads.get(of_no_attempt)
-        threads.executor = threads.executor or ThreadPoolExecutor(thread_name_prefix="queuety-asyncio")
-        return run_in_executor(threads.executor, _call, func, *args)
+        return run_in_executor(executor, _call, func, *args)
 
     def set_default(executor: Executor) -> None:
         _threads.get(of_no_attempt).executor = executor
@@ -50,11 +58,13 @@ def own() -> Iterator[None]:
     try:
         yield
     finally:
-        # An executor that is dropped ends its threads once their work is done. It is not shut down, because
-        # a task that outlives the attempt, such as a client's, may yet need one.
-        threads.executor = None
-        if asgiref and (executor := asgiref.SyncToAsync.context_to_thread_executor.pop(context, None)):
-            executor.submit(_close_django_connections)
+        # An executor that is dropped ends its threads once their work is done.
+        threads.executor = _shared.get()
+        if asgiref:
+            executors = asgiref.SyncToAsync.context_to_thread_executor
+            if executor := executors.get(context):
+                executor.submit(_close_django_connections)
+            executors[context] = _shared_thread_sensitive.get()
 
 
 def _call(func: Callable[..., Any], *args: Any) -> Any:

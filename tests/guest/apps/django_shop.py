@@ -68,6 +68,18 @@ async def query_async(state):
         await sync_to_async(ledger.gate)()
 
 
+left_tasks = []
+
+
+@step(name="django_shop.query_afterwards")
+async def query_afterwards(state):
+    async def linger():
+        await asyncio.sleep(0.05)
+        ledger.note("session", id=(await sessions().aget()).id)
+
+    left_tasks.append(asyncio.create_task(linger()))
+
+
 ACTIONS = {
     "journey": lambda: flow.dispatch(),
     "approve": lambda workflow_id: queuety.approve_workflow(workflow_id),
