@@ -193,7 +193,7 @@ def _other(value: Any, room: int) -> Json:
         return _by_kombu(value, room)
     if isinstance(value, Enum):
         return _member(value, room)
-    if isinstance(value, tuple) and hasattr(kind, "_fields") and not getattr(value, "__dict__", None):
+    if isinstance(value, tuple) and hasattr(kind, "_field_defaults") and not getattr(value, "__dict__", None):
         fields = dict(zip(kind._fields, value, strict=True))
         return tagged(tags.NAMEDTUPLE, [_findable_name(kind), _dict(fields, room)])
     if (base := _base_of(kind)) and _is_alike(value, base):

@@ -157,6 +157,10 @@ class Attributes(dict):
     __getattr__ = dict.get
 
 
+class Record(tuple):
+    _fields = ("a",)
+
+
 class Ratio(Fraction):
     def inverse(self):
         return 1 / self
@@ -214,6 +218,7 @@ CHANGED = {
     "struct_time": time.gmtime(0),
     "defaultdict's factory": defaultdict(lambda: 5),
     "nameless namedtuple": namedtuple("Row", "a")(1),
+    "tuple with fields of its own making": Record([1]),
     "dateutil's zone": dt.datetime(2027, 3, 10, tzinfo=tz.gettz("America/New_York")),
     "key": {Cents(1): 1},
     "member of a set": {Cents(1)},
