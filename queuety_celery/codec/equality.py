@@ -1,7 +1,8 @@
 """Whether two revived values are the same, for idempotency keys."""
 
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import UTC, datetime, time
+from enum import Enum
 from typing import Any
 
 from .text import dumps
@@ -20,7 +21,11 @@ def equal(one: Any, other: Any) -> bool:
         return one is other
     if all(isinstance(each, datetime) and each.tzinfo for each in (one, other)):
         return bool(one - _EPOCH == other - _EPOCH)  # Within one zone, == ignores the fold.
-    with suppress(ArithmeticError, ValueError):  # A signalling NaN and an array give no answer.
+    if isinstance(one, time) and isinstance(other, time) and not (one.utcoffset() or other.utcoffset()):
+        return one == other and one.tzinfo == other.tzinfo  # A zone has no offset here, so == ignores it.
+    if isinstance(one, Enum) and isinstance(other, Enum):
+        return one is other
+    with suppress(Exception):  # A signalling NaN, an array, or money in two currencies gives no answer.
         if one == other:
             return True
         if type(one) is type(other) and one.__eq__(other) is NotImplemented:  # Go by the attributes.

@@ -2,14 +2,19 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from datetime import time
 from decimal import Decimal
+from enum import IntEnum
+from zoneinfo import ZoneInfo
 
 import pytest
 from sqlalchemy import text
 
 from queuety_celery import DefinitionError, IdempotencyConflict, UnstorableValue, step
 from tests.support import ledger
-from tests.support.values import TWICE, Card, Token
+from tests.support.values import NEW_YORK, TWICE, Card, Money, Size, Token
+
+Currency = IntEnum("Currency", {"EUR": Size.LARGE.value})
 
 
 @step
@@ -58,6 +63,9 @@ DIFFERENT = {
     "a key's type": ({"7": 30}, {7: 30}),
     "a bool": ([1], [True]),
     "the fold": (TWICE, TWICE.replace(fold=1)),
+    "a time's zone": (time(9, tzinfo=NEW_YORK), time(9, tzinfo=ZoneInfo("Asia/Tokyo"))),
+    "two enums with one value": (Size.LARGE, Currency.EUR),
+    "values that refuse to be compared": (Money(5, "EUR"), Money(5, "USD")),
 }
 
 

@@ -58,6 +58,20 @@ class Token:
         self.number = number
 
 
+@dataclass(eq=False)
+class Money:
+    amount: int
+    currency: str
+
+    def __eq__(self, other):
+        if self.currency != other.currency:
+            raise TypeError("The currencies differ")
+        return self.amount == other.amount
+
+
+kombu_json.register_type(Money, "tests.money", vars, lambda fields: Money(**fields))
+
+
 def register_encrypted(kind):
     kombu_json.register_type(
         kind,
