@@ -7,6 +7,7 @@ from uuid import UUID
 
 from .. import codec
 from ..definition.model import SignalWait
+from ..errors import UnstorableValue
 from ..store.tables.workflows import Waiting
 
 
@@ -39,7 +40,12 @@ def _agree(one: Any, other: Any, same: Callable[[Any, Any], bool]) -> bool:
 
 
 def _equal(one: Any, other: Any) -> bool:
-    return bool(one == other) and isinstance(one, bool) == isinstance(other, bool)
+    try:
+        return bool(one == other) and isinstance(one, bool) == isinstance(other, bool)
+    except UnstorableValue:  # Only a process that knows the type can tell.
+        raise
+    except Exception:  # As for money in two currencies. The signals behind this one must get their turn.
+        return False
 
 
 def _same_id(one: Any, other: Any) -> bool:

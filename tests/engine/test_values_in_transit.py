@@ -4,6 +4,7 @@ import json
 import sys
 from collections import defaultdict
 from datetime import UTC, datetime, timedelta
+from decimal import Decimal
 
 import pytest
 from celery import Celery, chain, signals
@@ -11,7 +12,17 @@ from kombu.serialization import register
 
 import queuety_celery
 from queuety_celery import StreamingStep, UnstorableValue, WorkflowFailed, step
-from tests.support.values import EVERYDAY, MEETING, NEW_YORK, Card, Line, Size, Status, known_for_a_while
+from tests.support.values import (
+    EVERYDAY,
+    MEETING,
+    NEW_YORK,
+    Card,
+    Line,
+    Money,
+    Size,
+    Status,
+    known_for_a_while,
+)
 
 pytestmark = pytest.mark.parametrize("backend", ["sqlite"], indirect=True)
 
@@ -188,6 +199,21 @@ def test_match_payload_takes_a_value_as_a_webhook_sends_it(queuety, flow, wanted
     queuety.run_until_idle()
 
     assert repr(queuety.result(workflow_id, timeout=0)["paid"]) == repr({"value": [sent]})
+
+
+@pytest.mark.parametrize("filter_by", ["match_payload", "correlation_key"])
+@pytest.mark.parametrize(
+    ("wanted", "odd"), [(5, Decimal("sNaN")), (Money(5, "EUR"), Money(5, "USD")), (Money(5, "EUR"), "5")]
+)
+def test_a_signal_that_cannot_be_compared_holds_up_no_other(queuety, flow, run, filter_by, wanted, odd):
+    filters = {"match_payload": {"total": wanted}, "correlation_key": "total"}
+    builder = flow.wait_for_signal("paid", **{filter_by: filters[filter_by]})
+    workflow_id = run(builder, {"total": wanted}).workflow_id
+    for total in odd, wanted:
+        queuety.signal(workflow_id, "paid", {"total": total})
+    queuety.run_until_idle()
+
+    assert queuety.result(workflow_id, timeout=0)["paid"] == {"total": wanted}
 
 
 def test_a_definition_does_not_depend_on_the_order_of_a_set(flow, run):
