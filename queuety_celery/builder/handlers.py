@@ -90,8 +90,9 @@ def _check_takes(handler: registry.Handler, given: tuple[str, ...]) -> None:
 def _bound(signature: Signature) -> str | None:
     if soft_limit := signature.options.get("soft_time_limit"):
         soft_limit = checks.seconds(soft_limit, "soft_time_limit")
+    bound = values.Bound(signature.args, signature.kwargs, signature.immutable, soft_limit)
     try:
-        return values.Bound(signature.args, signature.kwargs, signature.immutable, soft_limit).text()
+        return bound.text(getattr(signature._type, "serializer", "json"))  # A name alone has no task.
     except UnstorableValue as error:
         raise DefinitionError(f"{signature.task}: {error}") from None
 

@@ -8,10 +8,12 @@ from decimal import Decimal
 
 import pytest
 from celery import Celery, chain, signals
+from dateutil import tz
 from kombu.serialization import register
+from markupsafe import Markup
 
 import queuety_celery
-from queuety_celery import StreamingStep, UnstorableValue, WorkflowFailed, step
+from queuety_celery import DefinitionError, StreamingStep, UnstorableValue, WorkflowFailed, step
 from tests.support.values import (
     EVERYDAY,
     MEETING,
@@ -31,6 +33,7 @@ seen = []
 
 TYPED = [(1, 2), {7: 30}, Status.PAID, MEETING, Line("A1", Size.LARGE)]
 AS_JSON = [[1, 2], {"7": 30}, "paid", datetime.fromisoformat(MEETING.isoformat()), ["A1", 3]]
+ODD = {"zone": MEETING.replace(tzinfo=tz.gettz("America/New_York")), "subclass": Markup("<b>")}
 
 
 @pytest.fixture
@@ -93,6 +96,11 @@ def take_repr(value):
 @app.task
 def give(what):
     return {"typed": TYPED, "numbered": {7: 30}, "odd": [take.s(1), defaultdict(lambda: 0, a=(1,))]}[what]
+
+
+@app.task(serializer="pickle")
+def give_pickled(what):
+    return {"value": ODD[what]}
 
 
 def test_values_pass_through_items_children_signals_forks_and_cleanups(queuety, flow, run):
@@ -250,6 +258,20 @@ def test_a_tasks_result_is_kept_exactly_or_else_as_json_would_bring_it(flow, run
     assert repr(state["typed"]) == repr(TYPED)
     assert state["7"] == 30
     assert (state["odd"][0]["task"], state["odd"][1], seen[0]["args"]) == (take.name, {"a": (1,)}, [1])
+
+
+@pytest.mark.parametrize("what", ODD)
+def test_what_pickle_would_bring_exactly_is_refused_rather_than_changed(queuety, flow, run, what):
+    for builder in flow.then(give_pickled.si(what)), queuety.from_canvas(give_pickled.s(what)):
+        assert "['value'] cannot be stored" in run(builder).error.message
+    with pytest.raises(DefinitionError, match=r"\['args'\]\[0\] cannot be stored"):
+        flow.then(take_pickled.si(ODD[what]))
+
+
+def test_a_signature_may_be_the_argument_of_a_task_that_pickles(flow, run):
+    run(flow.then(take_pickled.si(take.s(1))))
+
+    assert (seen[0]["task"], seen[0]["args"]) == (take.name, (1,))
 
 
 def test_a_canvas_passes_and_returns_what_celery_would(queuety, run):

@@ -101,15 +101,20 @@ class TaskCall(TracedCall):
         if task_id not in (None, self.id):
             own(task_id, state, meta, **options)
         elif isinstance(meta, dict):
-            self._step.progress(**{str(key): serializing.storable(value) for key, value in meta.items()})
+            self._step.progress(**{str(key): _for_display(value) for key, value in meta.items()})
         else:
-            self._step.progress(state=state, meta=serializing.storable(meta))
+            self._step.progress(state=state, meta=_for_display(meta))
 
     def replace(self, own: Callable[..., Any], sig: Any) -> NoReturn:
         raise StepError(
             f"{self.task.name} called self.replace, which a step cannot do: the replacement would run "
             "outside the workflow. Make it a step of its own, or use for_each or run_workflow."
         )
+
+
+def _for_display(meta: Any) -> Any:
+    """No task receives progress as an argument, so it need not be exact."""
+    return serializing.storable("json", meta)
 
 
 def _seconds_until(when: float | datetime | None) -> float:

@@ -5,6 +5,7 @@ from typing import Any
 
 from celery import Task
 from celery.app.task import Context
+from celery.canvas import Signature
 from kombu.exceptions import KombuError
 from kombu.serialization import registry
 
@@ -28,16 +29,19 @@ def delivered(task: Task, argument: Any) -> Any:
 
 def result(task: Task, value: Any) -> Any:
     """In a canvas, what `.get()` would return."""
-    value = storable(value)
+    value = storable(task.serializer, value)
     if task.serializer == "json":
         return codec.restore(codec.flattened(codec.prepare(value, "output")))
     return _through(task.serializer, value)
 
 
-def storable(value: Any) -> Any:
-    """`value`, but with each part that cannot be stored exactly, such as a signature, as JSON carries it."""
+def storable(serializer: str, value: Any) -> Any:
+    """`value`, but with each part that cannot be stored exactly as JSON carries it.
+
+    Pickle would carry it exactly, so there it stays, to be refused. Only a signature is as good as its dict.
+    """
     with suppress(RecursionError):  # It is refused for its depth when it is stored.
-        return _storable(value)
+        return _storable(serializer, value)
     return value
 
 
@@ -49,14 +53,18 @@ def with_text_keys(entries: dict[Any, Any]) -> dict[Any, Any]:
     return dict(zip(names, entries.values(), strict=True)) if len(names) == len(entries) else entries
 
 
-def _storable(value: Any) -> Any:
+def _storable(serializer: str, value: Any) -> Any:
     try:
         codec.prepare(value, "")
     except UnstorableValue:
+        if serializer == "pickle" and not (
+            type(value) in (dict, list, tuple) or isinstance(value, Signature)
+        ):
+            return value
         if isinstance(value, dict):
-            return {key: _storable(item) for key, item in value.items()}
+            return {key: _storable(serializer, item) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            items = list(map(_storable, value))
+            items = [_storable(serializer, item) for item in value]
             return tuple(items) if type(value) is tuple else items
         if isinstance(value, type(base := _through("json", value))):
             return base

@@ -32,11 +32,12 @@ class Bound(NamedTuple):
     immutable: bool = False
     soft_time_limit: float | None = None
 
-    def text(self) -> str | None:
+    def text(self, serializer: str) -> str | None:
         fixed = {name: value for name, value in self._asdict().items() if value}
         if self.args:
             fixed["args"] = list(self.args)
-        return codec.dumps(codec.prepare(serializing.storable(fixed), "signature")) if fixed else None
+        stored = codec.prepare(serializing.storable(serializer, fixed), "signature")
+        return codec.dumps(stored) if fixed else None
 
 
 @lru_cache(maxsize=1024)
@@ -85,7 +86,7 @@ def output(task: Task, ref: HandlerRef, running: Running, value: Any) -> Any:
         return {RESULT: serializing.result(task, value)}
     if value is None or (role := running.job.role) in cleanup.ROLES:
         return value
-    step, value = running.step, serializing.storable(value)
+    step, value = running.step, serializing.storable(task.serializer, value)
     if role is Role.ITEM and isinstance(step, Parallel):  # Branches share their step's name.
         name = ref.short_name
     elif role is Role.REDUCER or (role is Role.STEP and isinstance(step, Call) and not step.result_key):
