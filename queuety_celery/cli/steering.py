@@ -59,9 +59,17 @@ def fork(application: Application, workflow_id: str, step: str, data: str | None
 @id_argument
 @click.argument("name")
 @_data_argument
+@click.option("--question", help="If the signal is an answer: the id that `status` shows.")
 @key_option
 @click.pass_obj
-def signal(application: Application, workflow_id: str, name: str, data: str | None, key: str | None) -> None:
+def signal(
+    application: Application,
+    workflow_id: str,
+    name: str,
+    data: str | None,
+    question: str | None,
+    key: str | None,
+) -> None:
     """Send a signal. It is kept until a wait takes it.
 
     \b
@@ -69,7 +77,7 @@ def signal(application: Application, workflow_id: str, name: str, data: str | No
       queuety signal 42 paid '{"amount": 1999}'
     """
     value = read_json(data)
-    application.queuety.signal(workflow_id, name, value, idempotency_key=key)
+    application.queuety.signal(workflow_id, name, value, question=question, idempotency_key=key)
     _tell(application.queuety, workflow_id, f"Sent {name} to")
 
 

@@ -109,6 +109,10 @@ class FanOut(BaseStep, frozen=True, kw_only=True):
         raise NotImplementedError
 
     @property
+    def settles_early(self) -> bool:
+        return self.mode in (ForEachMode.FIRST_SUCCESS, ForEachMode.QUORUM)
+
+    @property
     def all_children(self) -> bool:
         return len(self.children()) == len(self.parts)
 
@@ -341,6 +345,13 @@ class Definition(Description, frozen=True, dict=True, tag_field="kind", tag="wor
         """Those of its steps, and of the children that are part of one."""
         own = (HandlerUse(ref, self) for step in self.steps for ref in step.handlers)
         return _distinct([*own, *(use for child in self.owned_children for use in child.handlers)])
+
+    @cached_property
+    def cancel_handlers(self) -> list[HandlerUse]:
+        """Those that a cancel may run, here or in any child."""
+        refs = *(step.compensation for step in self.steps), self.on_cancel
+        below = (use for child in self.children() for use in child.cancel_handlers)
+        return _distinct([*(HandlerUse(ref, self) for ref in refs if ref), *below])
 
     def next_handlers(self, position: int) -> list[HandlerUse]:
         """Those that may be the first to run, here or in a child, from the step at `position` on."""

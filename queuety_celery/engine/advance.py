@@ -169,4 +169,6 @@ def _merge(transition: Transition, output: dict[str, codec.Json], text: str) -> 
     if workflow.written is not None:
         gone = set(dropped)
         workflow.written = [key for key in dict.fromkeys([*workflow.written, *output]) if key not in gone]
+    if workflow.since_results is not None:
+        workflow.since_results = [*dict.fromkeys([*workflow.since_results, *output])]
     return dropped

@@ -22,9 +22,9 @@ class PendingCancels:
         self._children = {workflow.id: workflow for workflow in workflows if workflow.ancestors}
         if self._children:
             # Links first: a child whose link has gone was sent a cancel, which the second read then finds.
-            lines = list(map(_line, self._children.values()))
-            self._links = links.read_to(tx, {each for line in lines for each in line[:-1]})
-            self._jobs = jobs.read_cancels(tx, {each for line in lines for each in line})
+            lineages = list(map(_lineage, self._children.values()))
+            self._links = links.read_to(tx, {each for lineage in lineages for each in lineage[:-1]})
+            self._jobs = jobs.read_cancels(tx, {each for lineage in lineages for each in lineage})
 
     def covered(self) -> set[int]:
         """The ids of the workflows that one of these cancels is going to reach."""
@@ -35,16 +35,16 @@ class PendingCancels:
         return {each.id for each in self._children.values() if pending and _is_covered(each, pending, linked)}
 
 
-def _line(workflow: Workflow) -> list[int]:
+def _lineage(workflow: Workflow) -> list[int]:
     """The workflow and its ancestors, less the topmost, which has no parent to send it a cancel."""
     return [workflow.id, *workflow.ancestors[:-1]]
 
 
 def _is_covered(workflow: Workflow, pending: set[tuple[int, str]], linked: set[tuple[int, int]]) -> bool:
-    line = _line(workflow)
-    if any((each, Role.CANCEL_ALL) in pending for each in line):
+    lineage = _lineage(workflow)
+    if any((each, Role.CANCEL_ALL) in pending for each in lineage):
         return True
     # A plain cancel passes only from a workflow to the parts of its open step.
-    owners = takewhile(linked.__contains__, pairwise(line[: workflow.owners + 1]))
+    owners = takewhile(linked.__contains__, pairwise(lineage[: workflow.owned_depth + 1]))
     reaching = [workflow.id, *(parent for _, parent in owners)]
     return any((each, role) in pending for each in reaching for role in jobs.CANCELS)

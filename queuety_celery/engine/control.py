@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from ..definition.model import Definition
+from ..definition.model import Definition, UnreadableDefinition
 from ..errors import InvalidTransition
 from ..store.db.sql import micros
 from ..store.tables import history, jobs, workflows
@@ -65,6 +65,11 @@ def why_not_retry(workflow: Workflow, definition: Definition) -> str | None:
         return None
     if workflow.compensations_left is not None:
         return "its steps are compensated, so it cannot be retried. Dispatch a new one."
+    if workflow.unrepeatable:
+        return (
+            "has a cancelled child with work that no compensation undoes, which a retry would repeat. "
+            "See what its children have done, and dispatch the rest as a new workflow."
+        )
     if workflow.cleanup in ("draining", "running") and cleanup.applies(workflow, definition):
         return "its cleanup is still running. Retry it when that is done."
     return None
@@ -81,15 +86,21 @@ CANCEL = Command(
 def apply_command(transition: Transition, role: Role) -> None:
     """Do what a parent has asked for, if that still makes sense."""
     workflow, command = transition.workflow, RETRY if role is Role.RETRY else CANCEL
-    # The parent never hears of a dropped child's result, so no compensation but the child's can undo it.
-    unwanted = role is Role.DROP and workflow.outcome is WorkflowStatus.COMPLETED
     if command.applies_to(workflow.status, workflow.cleanup) or (
-        unwanted and any(step.compensation for step in transition.definition.steps)
+        role is Role.DROP and _came_late(transition)
     ):
         with suppress(InvalidTransition):
             command.carry_out(transition)
     if role is Role.CANCEL_ALL:
         cancel_children(transition)
+
+
+def _came_late(transition: Transition) -> bool:
+    """Whether a dropped child has completed with steps to undo. Its parent never hears of that result."""
+    definition = transition.definition
+    return transition.workflow.outcome is WorkflowStatus.COMPLETED and (
+        isinstance(definition, UnreadableDefinition) or any(step.compensation for step in definition.steps)
+    )
 
 
 def cancel_children(transition: Transition) -> None:

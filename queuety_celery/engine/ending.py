@@ -25,7 +25,7 @@ def end(transition: Transition, outcome: WorkflowStatus, failure: Failure | None
     workflow.outcome, workflow.error = outcome, failure or workflow.error
     transition.log(history.Event(outcome.value), {"error": msgspec.to_builtins(failure)} if failure else None)
     if isinstance(definition, UnreadableDefinition):
-        owned.cancel_all(transition)
+        owned.cancel_unread(transition)
     elif transition.ended_for_good:
         kind_of(transition.step).stop(transition.step, transition)
     if workflow.cleanup == "running" or workflow.half_undone:

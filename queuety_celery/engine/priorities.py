@@ -17,5 +17,10 @@ def ahead_of(engine: Engine, definitions: Iterable[Definition]) -> int:
     return max((_highest(engine, each.handlers) + 1 for each in definitions), default=0)
 
 
+def of_cancel(engine: Engine, definition: Definition) -> int:
+    """The cancel that a workflow sends to a child leads to the cleanup of that child, and of others."""
+    return _highest(engine, definition.cancel_handlers)
+
+
 def _highest(engine: Engine, uses: Iterable[HandlerUse]) -> int:
     return max((RANKS[engine.options(*use).priority] for use in uses), default=0)

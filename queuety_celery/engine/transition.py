@@ -54,9 +54,10 @@ class Transition:
             snapshot.stored_state = states.update(
                 self.tx, new.id, snapshot.stored_state, patches, snapshot.state_text
             )
-        if new.written or self.definition.prune_state_after:
+        if new.written or new.since_results or self.definition.prune_state_after:
             shorten = partial(key_lists.shortened, self.tx, new.id)
             new.written, new.payload_keys = new.written and shorten(new.written), shorten(new.payload_keys)
+            new.since_results = new.since_results and shorten(new.since_results)
             new.recent_keys = list(map(shorten, new.recent_keys))
         if not new.outcome:
             snapshot.finished_at = None
@@ -73,6 +74,10 @@ class Transition:
         outcome, definition = self.workflow.outcome, self.definition
         undone = outcome and definition.compensate_on_failure and definition.has_compensations
         return self.workflow.entered and (outcome is WorkflowStatus.CANCELLED or bool(undone))
+
+    @property
+    def is_retry(self) -> bool:
+        return self.workflow.retries != self.before.retries
 
     @property
     def step(self) -> Step:
@@ -169,7 +174,7 @@ def close(tx: Transaction, transitions: Collection[Transition]) -> None:
     # the links. So one of the two always sees the other.
     for target_id, waiter_id, queue, priority in links.waiters(tx, awaited) if awaited else ():
         target = awaited[target_id]
-        if target.workflow.owners and target.workflow.outcome is not WorkflowStatus.COMPLETED:
+        if target.workflow.owned_depth and target.workflow.outcome is not WorkflowStatus.COMPLETED:
             # This may be the end of its parent's step, and so of its siblings.
             priority = max(priority, priorities.ahead_of(target.engine, [target.definition]))
         label = f"{target.definition.name}.waiter"
@@ -190,6 +195,8 @@ def engine_job(
     job.priority = priorities.leading_to(engine, definition, workflow.position)
     if role is Role.DEADLINE:
         job.priority = max(job.priority, priorities.ahead_of(engine, definition.owned_children))
+    elif role in jobs.CANCELS:
+        job.priority = max(job.priority, priorities.of_cancel(engine, definition))
     return job
 
 

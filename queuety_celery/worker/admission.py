@@ -6,7 +6,8 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from ..engine import calls, limiter
+from ..engine import calls, cleanup, control, limiter
+from ..engine.cancels import PendingCancels
 from ..engine.core import Engine
 from ..engine.limiter import Limiter
 from ..engine.outcomes import Withheld
@@ -17,7 +18,7 @@ from ..store.db.faults import Conflict
 from ..store.db.sql import SECOND
 from ..store.db.transaction import Transaction
 from ..store.tables import jobs, limits
-from ..store.tables.jobs import Job
+from ..store.tables.jobs import Job, Role
 from ..store.tables.limits import Kind, Limit
 from .sets import Claim
 
@@ -61,7 +62,10 @@ def leave(database: Database, limit: str, token: int | None) -> None:
 def _ask(engine: Engine, job: Job, limit: Limit, tx: Transaction) -> _Granted | None:
     transition = Transition.lock(engine, tx, job.workflow_id)
     line = Limiter(tx, limit.name, limit)
+    pending = PendingCancels(tx, [transition.workflow])  # The locks may have taken long since the claim.
     jobs.fence(tx, job)
+    if job.role not in cleanup.ROLES and pending.covered():
+        control.apply_command(transition, Role.CANCEL)
     if calls.is_stopped(transition.workflow, job, tx.now):
         calls.apply(transition, Withheld(job))
         close(tx, [transition])

@@ -97,7 +97,8 @@ class Claimer:
     def _transact(self, claim: Callable[[Transaction], Claimed]) -> Claimed:
         def work(tx: Transaction) -> Claimed:
             claimed = claim(tx)
-            # Their own workflows' cancels cannot be carried out meanwhile: those wait for these jobs' locks.
+            # A cancel cannot reach one of these workflows between our two reads: it would wait for our lock
+            # on the job. So the snapshot shows it, or else it is still pending.
             calling = [each for each in claimed.claims if each.ref]
             covered = PendingCancels(tx, [each.snapshot.workflow for each in calling]).covered()
             for each in calling:

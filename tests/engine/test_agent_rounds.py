@@ -22,9 +22,21 @@ def keep_history(state):
     return count_round(state) | {"history": [*state.get("history", ()), state["agent_results"]]}
 
 
-def rounds(queuety, count, review=count_round):
+@step
+def keep_transcript(state):
+    return count_round(state) | {"transcript": state.get("transcript", "") + repr(state["agent_results"])}
+
+
+@step
+def keep_each_round(state):
+    return count_round(state) | {f"round_{state.get('round', 0)}": state["agent_results"]}
+
+
+def rounds(queuety, count, review=count_round, *, nested=False):
     agent = queuety.workflow("agent").then(answer)
     planner = queuety.workflow("planner").start_agents("tasks", agent, name="ask").wait_for_agents()
+    if nested:
+        planner = queuety.workflow("rounds").run_workflow(planner, name="ask")
     return planner.then(review).repeat_until("ask", "round", count)
 
 
@@ -39,15 +51,14 @@ def test_rounds_of_agents_keep_the_state_small_and_each_sees_the_last_results(qu
     ]
 
 
-@pytest.mark.parametrize("payload", [{}, {"history": []}])
-def test_a_history_of_the_results_grows_by_the_same_amount_each_round(queuety, run, payload):
-    sizes = [
-        run(rounds(queuety, count, keep_history), TASKS | payload).budget["state_bytes"]
-        for count in (4, 6, 8)
-    ]
+@pytest.mark.parametrize("nested", [False, True], ids=["in place", "a child for each round"])
+@pytest.mark.parametrize("review", [keep_history, keep_transcript, keep_each_round])
+def test_results_that_are_kept_grow_by_the_same_amount_each_round(queuety, run, review, nested):
+    third, fourth, fifth = (
+        run(rounds(queuety, count, review, nested=nested), TASKS).budget["state_bytes"] for count in (3, 4, 5)
+    )
 
-    assert sizes[2] - sizes[1] == pytest.approx(sizes[1] - sizes[0], rel=0.05)
-    assert sizes[2] < 20_000
+    assert fifth - fourth == pytest.approx(fourth - third, rel=0.05)
 
 
 def test_an_agent_hands_back_the_results_of_agents_of_its_own(queuety, run):

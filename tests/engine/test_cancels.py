@@ -2,7 +2,7 @@
 
 import pytest
 
-from queuety_celery import PermanentError, RetryLater, current_step, step
+from queuety_celery import InvalidTransition, PermanentError, RetryLater, current_step, step
 from tests.support import ledger
 
 ORDERS = {"orders": list(range(30)), "shops": [0, 1]}
@@ -195,12 +195,17 @@ def test_a_quorum_stops_the_other_children(queuety, run, payment, mode, quorum):
     assert ledger.labels() == ["pay"] * (quorum or 1)
 
 
-def test_a_child_that_completes_before_its_parent_has_heard_of_the_winner_is_undone(queuety, payment):
-    workflow_id = queuety.workflow("race").for_each("shops", payment, mode="first_success").dispatch(ORDERS)
+def race_that_both_finish(queuety, child):
+    workflow_id = queuety.workflow("race").for_each("shops", child, mode="first_success").dispatch(ORDERS)
     during[1] = lambda: queuety.pause_workflow(workflow_id)
     queuety.run_until_idle()
-
     queuety.resume_workflow(workflow_id)
+    return workflow_id
+
+
+def test_a_child_that_completes_before_its_parent_has_heard_of_the_winner_is_undone(queuety, payment):
+    workflow_id = race_that_both_finish(queuety, payment)
+
     queuety.run_until_idle()
 
     winner = queuety.result(workflow_id)["for_each_results"]["winner"]["index"]
@@ -225,3 +230,101 @@ def test_no_child_starts_past_the_deadline_though_its_job_is_late(queuety, payme
 
     assert queuety.workflow_status(workflow_id).status == "failed"
     assert len(queuety.list_workflows(parent=workflow_id)) == 1
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.parametrize("compensated", ["the payments", "a later step"])
+def test_a_retry_that_would_repeat_the_payments_of_a_cancelled_child_is_refused(
+    queuety, run, payment, compensated, depth
+):
+    if compensated == "a later step":
+        payment = queuety.workflow("payment").then(pay)
+    top = queuety.workflow("top").run_workflow(nested(queuety, payment, "children"))
+    if compensated == "a later step":
+        top = top.then(note).compensate_with(note)
+    top = top.compensate_on_failure()
+    during[3] = lambda: decline({})
+    workflow_id = run(queuety.workflow("above").run_workflow(top) if depth == 2 else top, ORDERS).workflow_id
+
+    with pytest.raises(InvalidTransition, match="a retry would repeat"):
+        queuety.retry_workflow(workflow_id)
+
+    assert "retry" not in queuety.workflow_outline(workflow_id).actions
+
+
+def test_a_retry_replaces_the_children_that_were_cancelled_before_they_did_anything(queuety, run, payment):
+    during[3] = lambda: decline({})
+    workflow_id = run(nested(queuety, payment, "children").compensate_on_failure(), ORDERS).workflow_id
+
+    queuety.retry_workflow(workflow_id)
+    queuety.run_until_idle()
+
+    assert queuety.workflow_status(workflow_id).status == "completed"
+    assert ledger.labels() == ["pay"] * 30
+
+
+@step(max_attempts=1, priority="urgent")
+def refund_that_times_out(state):
+    ledger.record("refund")
+    raise TimeoutError("The gateway may have paid it")
+
+
+def test_a_refund_that_fails_before_the_cancel_has_reached_its_parent_is_not_tried_again(queuety):
+    payment = queuety.workflow("payment").then(pay).compensate_with(refund_that_times_out)
+    middle = queuety.workflow("middle").run_workflow(payment)
+    database, hints = queuety._engine.database, []
+    database.send_hints = hints.extend
+    workflow_id = queuety.workflow("top").run_workflow(middle).dispatch()
+    during[1] = lambda: queuety.cancel_workflow(workflow_id)
+
+    while hints:  # Newest first, so the middle's cancel comes last.
+        queuety._runtime.executor.run(hints.pop(), backlog_aware=False)
+
+    assert ledger.labels() == ["pay", "refund"]
+    assert queuety.workflow_status(workflow_id).cleanup == "failed"
+
+
+@step
+def screen(state):
+    if state["item"] == "bad":
+        decline({})
+
+
+def test_a_quorum_stops_what_still_runs_under_a_loser_that_has_failed(queuety, run):
+    order = queuety.workflow("order").wait_for_signal("go").then(pay)
+    shop = queuety.workflow("shop").parallel([order, queuety.workflow("stock").then(screen)])
+    race = queuety.workflow("race").for_each("shops", shop, mode="first_success", concurrency=1)
+    run(race, {"shops": ["bad", "good"]})
+
+    queuety.signal(queuety.list_workflows(name="order")[0].workflow_id, "go")
+    queuety.run_until_idle()
+
+    assert statuses(queuety, "order") == {"completed": 1, "cancelled": 1}
+
+
+def test_a_cascade_passes_through_a_purged_workflow(queuety, run, advance):
+    late = queuety.workflow("late").delay(3600).then(pay)
+    inner = queuety.workflow("inner").start_workflows("items", late, inherit_state=False)
+    outer = queuety.workflow("outer").start_workflows("inners", inner)
+    top = queuety.workflow("top").start_workflows("outers", outer).wait_for_signal("never")
+    workflow_id = run(top, {"outers": [1], "inners": [1], "items": [1]}).workflow_id
+    advance(seconds=120)
+    queuety.purge(60)
+
+    queuety.cancel_workflow(workflow_id, cascade=True)
+    queuety.run_until_idle()
+    advance(hours=1)
+
+    assert ledger.count("pay") == 0
+
+
+def test_an_urgent_refund_in_a_child_overtakes_a_backlog(queuety, run):
+    child = queuety.workflow("payment").then(pay).compensate_with(refund, priority="urgent")
+    workflow_id = run(queuety.workflow("top").run_workflow(child.wait_for_signal("never"))).workflow_id
+    for _ in range(30):
+        queuety.workflow("routine").then(note).dispatch()
+
+    queuety.cancel_workflow(workflow_id)
+    queuety.run_until_idle()
+
+    assert ledger.labels()[: ledger.labels().index("refund")].count("note") < 10

@@ -104,6 +104,22 @@ def test_a_brief_block_parts_no_attempt_from_its_client(run_step):
     assert run_step(use_the_connection).state == {"heard": "pong"}
 
 
+@step
+async def block_for_long(state):
+    ledger.record("blocking")
+    time.sleep(3.3)
+
+
+def test_a_slow_attempt_that_blocks_parts_no_other_from_its_client(queuety, run_step):
+    run_step(connect)
+    queuety.workflow("slow").then(block_for_long).dispatch()
+    (worker := threading.Thread(target=queuety.run_until_idle)).start()
+    ledger.wait_for("blocking")
+
+    assert run_step(use_the_connection, timeout=60).state == {"heard": "pong"}
+    worker.join()
+
+
 def test_a_coroutines_keyboard_interrupt_is_its_own_failure(run_step):
     assert "KeyboardInterrupt" in run_step(harm, timeout=5, how="interrupt").error.message
 

@@ -36,10 +36,11 @@ class Site:
             result = connection.exec_driver_sql(statement)
             return result.all() if result.returns_rows else None
 
-    def refuse(self, event, table, condition="1"):
-        """Make the database itself refuse some writes, with an error that no retry mends."""
+    def refuse(self, event, table, condition="1", code=1644):
+        """Make the database itself refuse some writes. 1644 is an error that we do not know."""
         self.triggers.append(name := f"refusal{len(self.triggers)}")
-        action = f"IF {condition} THEN SIGNAL SQLSTATE '45000' SET MESSAGE_TEXT = 'a bad row'; END IF"
+        signal = f"SIGNAL SQLSTATE '45000' SET MESSAGE_TEXT = 'a bad row', MYSQL_ERRNO = {code}"
+        action = f"IF {condition} THEN {signal}; END IF"
         if self._sql_engine.dialect.name == "sqlite":
             action = f"WHEN {condition} BEGIN SELECT RAISE(ABORT, 'a bad row'); END"
         self.sql(f"CREATE TRIGGER {name} BEFORE {event} ON queuety_{table} FOR EACH ROW {action}")
@@ -131,6 +132,15 @@ def test_a_job_that_cannot_be_written_stops_no_other_and_doctor_names_it(site):
     assert [status for status, _ in site.doctor()] == ["ok"]
 
 
+def test_however_many_jobs_cannot_be_written_the_next_one_is(site):
+    *bad, healthy = (site.abandoned() for _ in range(5))
+    site.refuse("UPDATE", "jobs", f"NEW.workflow_id <= {max(bad)}")
+
+    site.make_pass()
+
+    assert site.hinted() == {healthy}
+
+
 def test_a_job_that_cannot_be_written_keeps_no_other_lost_hint_from_being_sent_again(site, caplog):
     bad, healthy = site.queuety.workflow("w").then(ship).dispatch_many([{}, {}])
     site.refuse("UPDATE", "jobs", f"NEW.workflow_id = {bad}")
@@ -175,7 +185,7 @@ def test_a_limit_that_is_locked_does_not_hold_up_the_pass(site, sql_engine):
 
 def test_a_pass_counts_only_once_it_has_ended_and_a_worker_stands_in(site):
     site.make_pass()
-    site.refuse("UPDATE", "reconciler", "NEW.ran_at = OLD.ran_at")
+    site.refuse("UPDATE", "reconciler", "NEW.ran_at = OLD.ran_at", code=1062)
     for _ in range(3):
         with pytest.raises(Exception, match="a bad row"):
             site.make_pass()

@@ -155,6 +155,24 @@ def test_the_cancel_of_its_parent_reaches_it(make_queuety, queuety, run, trip, s
     assert "is missing" in fresh.workflow_status(workflow_id).cleanup_error.message
 
 
+def test_a_child_that_completed_too_late_shows_that_it_may_have_steps_to_undo(
+    make_queuety, queuety, run, trip, spoil
+):
+    race = queuety.workflow("race").for_each("people", trip, mode="first_success")
+    workflow_id = run(race, {"people": [1, 2]}).workflow_id
+    queuety.pause_workflow(workflow_id)
+    for child in queuety.list_workflows(parent=workflow_id):
+        queuety.signal(child.workflow_id, "paid")
+    queuety.run_until_idle()
+    queuety.resume_workflow(workflow_id)
+    spoil(trip)
+    fresh = make_queuety()
+
+    fresh.run_until_idle()
+
+    assert len(fresh.health().failed_cleanups) == 1
+
+
 def test_a_damaged_record_does_not_stop_a_listing(queuety, run, trip, sql_engine):
     damaged, healthy = run(trip).workflow_id, run(trip).workflow_id
     with sql_engine.begin() as connection:

@@ -37,6 +37,10 @@ class Step:
     filter: str | None = None
     inherit: bool = True
 
+    @property
+    def does_work(self):
+        return self.kind in ("then", "stream") or bool(self.parts or self.handler)
+
     def __repr__(self):
         blank = vars(Step("", ""))
         return f"Step({', '.join(f'{k}={v!r}' for k, v in vars(self).items() if v != blank[k])})"

@@ -37,8 +37,10 @@ class Run:
         self.outcome = self.ended_at = self.group = self.slot = None
         self.paused = self.undoing = self.cleanup_failed = self.answered = self.cascaded = self.heard = False
         self.was_undoing = self.has_failed_cleanup = self.cleaning = self.on_its_own = False
-        self.is_dropped = self.has_failed = False
+        self.is_dropped = self.has_failed = self.cancelled_from_above = False
+        self.worked_in = []
         self.began_at, self.covered_at = world.now, math.inf
+        self.since_results = parent and parent.since_results
         self.questions = Questions(self)
         self.loops, self.keys, self.spent, self.orphaned = {}, {}, {}, {}
         self.signals, self.to_undo, self.calls, self.hooks_due, self.started = [], [], [], set(), []
@@ -194,6 +196,7 @@ class Run:
         expected = _without(self.state, step.items, *["ids"] * (step.kind == "start")) if step.inherit else {}
         assert payload == expected | ({"item": slot} if step.items else {})
         if earlier := self.children.get(slot):
+            assert not (earlier.cancelled_from_above and earlier.keeps_work), "a retry repeats a child's work"
             assert earlier.outcome == "cancelled" or earlier.undoing, "a child is started twice"
         assert slot not in self.results
         busy = [
@@ -218,6 +221,9 @@ class Run:
         assert [each.output for each in allowed] == [output]
         [done] = allowed
         self._consume(done)
+        self.worked_in.append(step)
+        if step.kind in ("workflow", "workflows", "group") and done.output and step.result_key:
+            self.since_results = self.since_results or set()
         self._merge(done.output)
         if step.compensated:
             self.to_undo.append((step.name, self.state))
@@ -238,6 +244,7 @@ class Run:
         if output:
             self.state = self.state | output
             self.writes.append(list(output))
+            self.since_results = None if self.since_results is None else {*self.since_results, *output}
         if output and self.plan.prune:
             kept = self.payload_keys.union(*self.writes[-self.plan.prune :])
             self.state = {key: value for key, value in self.state.items() if key in kept}
@@ -259,11 +266,14 @@ class Run:
         assert self.outcome or not self.settled, "a late result is kept"
         if child := self.children.get(index):
             assert child.outcome == "completed" or (self.outcome and not child.step and not child.undoing)
+            if child.since_results is not None:
+                self.since_results = self.since_results or set()
             expected = {key: child.state[key] for keys in child.writes for key in keys if key in child.state}
         else:
             expected = self.returned.pop(index)
         assert event.data == expected
         self.results[index] = expected
+        self.worked_in.append(self.step)
         self.blamed.discard(index)
         self.ever_failed.discard(index)
         self._note_settling()
@@ -342,6 +352,7 @@ class Run:
         if self.world.command != ("cancel", self):
             assert self.parent, "a workflow is cancelled without cause"
             assert self.doomed or self._owner_wants_it_ended(), "a child is cancelled without cause"
+            self.cancelled_from_above = self.parent.compensates and self.parent.plan.has_compensations
         self._cover_parts()
         self._end("cancelled")
         if self.cleanup_failed in CLEANUP[1:]:
@@ -360,6 +371,11 @@ class Run:
     @property
     def has_busy_parts(self):
         return not self.outcome and any(not child.outcome for child in self.children.values())
+
+    @property
+    def keeps_work(self):
+        """Whether it has done work for which it has no compensation."""
+        return any(not step.compensated and step.does_work for step in self.worked_in)
 
     def _drop_the_rest(self):
         for slot, child in self.children.items() if not self.reducing else ():
@@ -382,6 +398,10 @@ class Run:
         if not parent or any(self.plan in step.parts for step in parent.plan.steps if step.kind == "start"):
             return False
         return parent.compensates or parent.has_let_go(self) or parent._owner_wants_it_ended()
+
+    def descendants(self):
+        for child in self.started:
+            yield from (child, *child.descendants())
 
     def has_let_go(self, child):
         return self.children.get(child.slot) is not child or self.reducing or self.was_undoing

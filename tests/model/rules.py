@@ -130,30 +130,22 @@ def _dependencies(run, step):
     if step.mode == "any":
         completed = [min(completed, key=lambda each: each.last_commit)]
     if not step.result_key:
-        return [Done(_merged(_taken(run, each, len(awaited)) for each in completed))]
-    states = {str(each.id): _taken(run, each, len(awaited)) for each in completed}
+        return [Done(_merged(_taken(run, each) for each in completed))]
+    states = {str(each.id): _taken(run, each) for each in completed}
     return [Done({step.result_key: completed[0].state if step.kind == "workflow" else states})]
 
 
-def _taken(run, other, count):
-    """What a wait for `count` workflows takes of one's state."""
+def _taken(run, other):
+    """What a wait takes of another workflow's state."""
     if other.parent is not run:
         return other.state
     own = {"item", *(key for keys in other.writes for key in keys)}
-    if not run.step.result_key:
-        return {key: value for key, value in other.state.items() if key in own}
-    results = {step.result_key for step in run.plan.steps if step.kind in ("workflow", "workflows", "group")}
+    left_out = (other.since_results or ()) if run.step.result_key else other.state
     return {
         key: value
         for key, value in other.state.items()
-        if key in own or len(run.started) <= count or not (key in results or _holds(value, key))
+        if key in own or key not in left_out or (run.step.result_key and isinstance(value, int))
     }
-
-
-def _holds(value, key):
-    if isinstance(value, dict):
-        return key in value or _holds(list(value.values()), key)
-    return isinstance(value, list) and any(_holds(each, key) for each in value)
 
 
 def _merged(outputs):

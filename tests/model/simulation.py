@@ -321,6 +321,9 @@ class Simulation:
         if verb == "cancel" and allowed and self.random.random() < 0.3:
             options["cascade"] = run.cascaded = True
         done = self._order(verb, run, lambda: getattr(self.queuety, f"{verb}_workflow")(run.id, **options))
+        if verb == "retry" and allowed and not done:
+            allowed = not any(each.keeps_work and each.outcome == "cancelled" for each in run.descendants())
+            self.counts["refused", "retry that would repeat work"] += 1
         assert done == allowed, f"{verb} from {status.status}, with cleanup {cleanup}"
         if done and not self.violation and verb != "retry":
             assert (run.paused, run.outcome) == (verb == "pause", "cancelled" if verb == "cancel" else None)

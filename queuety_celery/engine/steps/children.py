@@ -8,7 +8,7 @@ from ...codec import Json
 from ...definition.model import Definition
 from ...errors import Failure, GuardrailExceeded
 from ...store.db.transaction import Transaction
-from ...store.tables import constants, links, workflows
+from ...store.tables import constants, key_lists, links, workflows
 from ...store.tables.links import Link
 from ...store.tables.workflows import Workflow, WorkflowStatus
 from .. import priorities
@@ -50,16 +50,19 @@ def start_children(
     owned: bool = False,
 ) -> list[int]:
     """Start a child for each of `own`. Their payloads must have passed `check_payloads`."""
-    parent = transition.workflow
+    tx, parent = transition.tx, transition.workflow
+    since_results: key_lists.KeyList | None = parent.since_results and [
+        *key_lists.expanded(tx, parent.id, parent.since_results)
+    ]
 
     def child(extra: Payload) -> tuple[Workflow, Payload]:
         workflow = new_workflow(definition, payload := shared | extra)
         workflow.parent_id, workflow.ancestors = parent.id, [parent.id, *parent.ancestors]
         # A started workflow's item counts as its own, as opposed to what it inherits.
-        workflow.owners, workflow.written = (parent.owners + 1, []) if owned else (0, [*extra])
+        workflow.owned_depth, workflow.written = (parent.owned_depth + 1, []) if owned else (0, [*extra])
+        workflow.since_results = since_results
         return workflow, payload
 
-    tx = transition.tx
     headers = constants.headers(tx, parent.id)
     return start(transition.engine, tx, definition, map(child, own), headers)
 

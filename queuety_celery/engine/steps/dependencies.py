@@ -69,7 +69,7 @@ class DependencyKind(Kind[WorkflowWait]):
         if verdict:
             if step.mode is WaitMode.ANY:
                 completed = [min(completed, key=lambda each: each.finished_at or 0)]
-            return Done(_output(step, transition, [each.id for each in completed], len(ids)))
+            return Done(_output(step, transition, [each.id for each in completed]))
         # Those that have ended are locked too, so that a purge cannot take one before it sees our links.
         _check_found(ids, workflows.standings(transition.tx, ids, lock=True))
         self.leave(step, transition)
@@ -142,31 +142,21 @@ def _tally_decides(step: WorkflowWait, transition: Transition, subject: int | No
     return Quorum.of(step.mode, step.quorum, tally.total).verdict(tally.succeeded, tally.failed) is not None
 
 
-def _taken_from(
-    other: Listed, step: WorkflowWait, transition: Transition, awaited: int
-) -> dict[str, codec.Json]:
-    """The state of one of the `awaited`, less what a child has only inherited and must not hand back."""
+def _taken_from(other: Listed, step: WorkflowWait, transition: Transition) -> dict[str, codec.Json]:
+    """Another workflow's state, less what a child has only inherited and must not hand back."""
     state: dict[str, codec.Json] = codec.loads(other.state or "{}")
-    waiter, child = transition.workflow, other.workflow
-    if child.parent_id != waiter.id or child.written is None:
+    child = other.workflow
+    if child.parent_id != transition.workflow.id or child.written is None:
         return state
     own = set(key_lists.expanded(transition.tx, child.id, child.written))
     if step.result_key is None:  # An inherited value would undo what the parent or a sibling has written.
         return {key: value for key, value in state.items() if key in own}
-    if waiter.started_workflows <= awaited:  # These are its first.
-        return state
-    # Earlier results would multiply with each round: under a wait's key, or wherever a handler has put them.
-    results = {each.result_key for each in transition.definition.steps if isinstance(each, WorkflowWait)}
-    return {
-        key: value
-        for key, value in state.items()
-        if key in own or not (key in results or f"{codec.dumps(key)}:" in codec.dumps(value))
-    }
+    # Any of these but a number may hold earlier results, which would multiply with each round.
+    late = set(key_lists.expanded(transition.tx, child.id, child.since_results or [])) - own
+    return {key: value for key, value in state.items() if key not in late or isinstance(value, int | float)}
 
 
-def _output(
-    step: WorkflowWait, transition: Transition, ids: Sequence[int], awaited: int
-) -> dict[str, codec.Json]:
+def _output(step: WorkflowWait, transition: Transition, ids: Sequence[int]) -> dict[str, codec.Json]:
     output: dict[str, codec.Json] = {}
     size = 0
     for start in range(0, len(ids), _STATES_AT_A_TIME):
@@ -175,11 +165,12 @@ def _output(
         for workflow_id in batch:
             if workflow_id not in states:
                 raise StepError(f"Workflow {workflow_id} was purged just as this step began to wait for it.")
-            state = _taken_from(states[workflow_id], step, transition, awaited)
+            state = _taken_from(states[workflow_id], step, transition)
             output |= {str(workflow_id): state} if step.result_key else state
             size += len(codec.dumps(state))
         if step.result_key and size > transition.state_limit:
             transition.check_state_size(size)  # Fail now, rather than read the rest.
     if step.result_key is None:
         return output
+    transition.workflow.since_results = transition.workflow.since_results or []
     return {step.result_key: output[str(ids[0])] if step.single else output}

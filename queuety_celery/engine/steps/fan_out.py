@@ -13,7 +13,6 @@ import msgspec
 from ... import codec
 from ...codec import Json
 from ...definition.model import Definition, FanOut
-from ...definition.options import ForEachMode
 from ...errors import Failure, StepError
 from ...store.db.transaction import Transaction
 from ...store.tables import history, jobs, joins, links, parts, workflows
@@ -138,9 +137,8 @@ class FanOutKind(Kind[F]):
         own: dict[int, children.Payload],
     ) -> None:
         ids = children.start_children(transition, definition, shared, list(own.values()), owned=True)
-        settles_early = step.mode in (ForEachMode.FIRST_SUCCESS, ForEachMode.QUORUM)
         new = [Link(child_id, slot) for child_id, slot in zip(ids, own, strict=True)]
-        children.add_links(transition, new, stops=[definition] if settles_early else [])
+        children.add_links(transition, new, stops=[definition] if step.settles_early else [])
 
     def _parts_ended(
         self, step: F, transition: Transition, ended: list[tuple[int, str | Failure, dict[str, Any]]]
@@ -173,8 +171,9 @@ class FanOutKind(Kind[F]):
                 self._retry_failed(step, transition, tally)
                 self.top_up(step, transition, tally)
                 return None
-            if tally.under_way:
-                _drop_the_rest(transition, tally)
+            transition.workflow.unrepeatable = False  # No part is going to run again.
+            if tally.under_way or (tally.failed and step.settles_early and step.children()):
+                _drop_the_rest(step, transition, tally)
         finally:
             joins.save(transition.tx, transition.workflow.id, tally)
         return self.conclude(step, transition, tally)
@@ -245,7 +244,7 @@ def _child_definition(step: FanOut, link: Link) -> Definition:
     return definition
 
 
-def _drop_the_rest(transition: Transition, tally: Tally) -> None:
+def _drop_the_rest(step: FanOut, transition: Transition, tally: Tally) -> None:
     """Settled early. Deleting a running item's job fences its result out."""
     tally.started -= tally.under_way  # They will never be heard of, so a cleanup must not wait for them.
     for job in jobs.live(transition.tx, transition.workflow.id):
@@ -255,6 +254,10 @@ def _drop_the_rest(transition: Transition, tally: Tally) -> None:
         if not link.seen:
             transition.send_command(link.target_id, Role.DROP)
             links.delete(transition.tx, transition.workflow.id, link.target_id)
+        elif link.seen == WorkflowStatus.FAILED and owned.has_children_at_work(
+            transition.tx, link.target_id, _child_definition(step, link)
+        ):
+            transition.send_command(link.target_id, Role.CANCEL)
 
 
 def _out_of_reach(quorum: Quorum, tally: Tally, failure: Failure | None) -> Failure:

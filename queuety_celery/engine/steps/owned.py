@@ -1,10 +1,10 @@
 """The children that are parts of a fan-out. Unlike started workflows, they share their parent's fate."""
 
 from ... import codec
-from ...definition.model import Definition
+from ...definition.model import Definition, FanOut
 from ...errors import Failure
 from ...store.db.transaction import Transaction
-from ...store.tables import key_lists, links, workflows
+from ...store.tables import history, key_lists, links, workflows
 from ...store.tables.jobs import Role
 from ...store.tables.links import Link
 from ...store.tables.workflows import Standing, Workflow, WorkflowStatus
@@ -33,7 +33,7 @@ def hear(transition: Transition, link: Link, definition: Definition) -> str | Fa
     if (
         transition.ended_for_good
         and child.outcome is WorkflowStatus.FAILED
-        and _cancels_failed(transition, child.id, definition)
+        and _must_cancel_failed_child(transition, child.id, definition)
     ):
         transition.send_command(child.id, Role.CANCEL)
         return None
@@ -41,8 +41,13 @@ def hear(transition: Transition, link: Link, definition: Definition) -> str | Fa
     finished = child.position == len(definition.steps) and child.compensations_left is None
     if child.outcome is not WorkflowStatus.COMPLETED and not (finished and parent.outcome):
         links.update(tx, parent.id, link._replace(seen=child.outcome.value))
+        parent.unrepeatable |= child.unrepeatable or (
+            transition.ended_for_good and _keeps_work(tx, child, definition)
+        )
         return explain(tx, child.id)
     links.update(tx, parent.id, link._replace(seen=WorkflowStatus.COMPLETED.value))
+    if child.since_results is not None and parent.since_results is None:
+        parent.since_results = []
     values = codec.loads(state or "{}")
     written = key_lists.expanded(tx, child.id, child.written or [])
     return codec.dumps({key: values[key] for key in written if key in values})  # Some may have been pruned.
@@ -50,24 +55,26 @@ def hear(transition: Transition, link: Link, definition: Definition) -> str | Fa
 
 def stop(transition: Transition, link: Link, definition: Definition, child: Standing) -> None:
     """Have a child end and undo its steps, and make sure of hearing from it once more."""
-    resumed = child.cleanup == "failed" and _half_undone(_record(transition, child.id))
+    # A cancelled child's cleanup may have failed in this very cancel, if that reached the child first.
+    may_resume = transition.is_retry or child.status == WorkflowStatus.FAILED
+    resumed = may_resume and child.cleanup == "failed" and _half_undone(_record(transition, child.id))
     links.update(
         transition.tx, transition.workflow.id, Link(child.id, link.slot, None, child.retries + resumed)
     )
     if resumed:
         transition.send_command(child.id, Role.RETRY)
-    if not child.outcome or _cancels_failed(transition, child.id, definition):
+    if not child.outcome or _must_cancel_failed_child(transition, child.id, definition):
         transition.send_command(child.id, Role.CANCEL)
     if child.outcome:
         transition.wake(subject=child.id)
 
 
-def cancel_all(transition: Transition) -> None:
-    """Stop the children of a workflow whose definition cannot be read. `stop` must still follow."""
+def cancel_unread(transition: Transition) -> None:
+    """Cancel the children of a workflow whose definition is unreadable. Its retried cleanup awaits them."""
     found = links.of(transition.tx, transition.workflow.id)
     # A step's links are all to its own parts, or all to workflows that it only waits for.
     first = _record(transition, found[0].target_id) if found else None
-    if first and first.owners and first.parent_id == transition.workflow.id:
+    if first and first.owned_depth and first.parent_id == transition.workflow.id:
         for link in found:
             if link.seen != WorkflowStatus.COMPLETED:
                 transition.send_command(link.target_id, Role.CANCEL)
@@ -81,7 +88,9 @@ def retry(transition: Transition, link: Link) -> bool:
     if not child or (over and not cleaning_up and not _half_undone(child)):
         links.delete(transition.tx, transition.workflow.id, link.target_id)
         return False
-    stuck = _half_undone(child) or (child.outcome is WorkflowStatus.FAILED and not cleaning_up)
+    stuck = _half_undone(child) or (
+        child.outcome is WorkflowStatus.FAILED and not cleaning_up and not child.unrepeatable
+    )
     links.update(
         transition.tx, transition.workflow.id, Link(child.id, link.slot, None, child.retries + stuck)
     )
@@ -97,17 +106,31 @@ def _record(transition: Transition, child_id: int) -> Workflow | None:
     return loaded.workflow if loaded else None
 
 
+def _keeps_work(tx: Transaction, child: Workflow, definition: Definition) -> bool:
+    """Whether a cancelled child has done work, itself or through children, in a step with no compensation."""
+    if child.outcome is not WorkflowStatus.CANCELLED or not (
+        child.step_seq or isinstance(definition.steps[0], FanOut)
+    ):
+        return False
+    steps = (definition.steps[position] for position in history.positions_with_results(tx, child.id))
+    return any((step.handlers or step.children()) and not step.compensation for step in steps)
+
+
 def _half_undone(child: Workflow | None) -> bool:
     return child is not None and child.half_undone
 
 
-def _cancels_failed(transition: Transition, child_id: int, definition: Definition) -> bool:
+def _must_cancel_failed_child(transition: Transition, child_id: int, definition: Definition) -> bool:
     """A failed child stays so, unless its parent was cancelled, or only a cancel would undo or stop it."""
     if transition.workflow.outcome is WorkflowStatus.CANCELLED:
         return True
     if definition.has_compensations:
         return not definition.compensate_on_failure
-    return bool(definition.owned_children) and _awaits_others(transition.tx, child_id)
+    return has_children_at_work(transition.tx, child_id, definition)
+
+
+def has_children_at_work(tx: Transaction, child_id: int, definition: Definition) -> bool:
+    return bool(definition.owned_children) and _awaits_others(tx, child_id)
 
 
 def _awaits_others(tx: Transaction, workflow_id: int) -> bool:

@@ -49,6 +49,10 @@ _SIZES_BACKWARDS = Sql("""
     SELECT id, LENGTH(data) FROM {history} WHERE workflow_id = :workflow_id AND (:after = 0 OR id < :after)
     ORDER BY id DESC LIMIT :limit
 """)
+_WITH_RESULTS = Sql("""
+    SELECT DISTINCT position FROM {history}
+    WHERE workflow_id = :workflow_id AND event IN ('step_completed', 'item_completed')
+""")
 _COUNTS = Sql("""
     SELECT position, event, COUNT(*) FROM {history}
     WHERE workflow_id = :workflow_id AND event IN ('step_completed', 'compensated') GROUP BY position, event
@@ -129,6 +133,11 @@ def counts_by_step(tx: Transaction, workflow_id: int) -> dict[tuple[int, Event],
     """How often each position was completed, and compensated."""
     rows = tx.rows(_COUNTS, workflow_id=workflow_id)
     return {(position, Event(event)): count for position, event, count in rows}
+
+
+def positions_with_results(tx: Transaction, workflow_id: int) -> list[int]:
+    """Of the steps that were completed, or of which a part was."""
+    return [position for (position,) in tx.rows(_WITH_RESULTS, workflow_id=workflow_id)]
 
 
 def first_mention(tx: Transaction, workflow_id: int, question: str) -> Row | None:

@@ -33,6 +33,11 @@ _UNFINISHED = Sql("""
     SELECT id FROM {workflows}
     WHERE id IN [ids] AND (finished_at IS NULL OR status = 'failed' OR cleanup <> 'done')
 """)
+# A cancel with `cascade` goes from parent to child. A failed one is left out, since it spares its children.
+_ON_THE_WAY_DOWN = Sql("""
+    SELECT id FROM {workflows} w WHERE id IN [ids] AND parent_id IS NOT NULL AND status <> 'failed'
+      AND EXISTS (SELECT 1 FROM {workflows} c WHERE c.parent_id = w.id)
+""")
 _DELETE = Sql("DELETE FROM {workflows} WHERE id = :id")
 _DISPATCH_KEYS = Sql(
     "SELECT name, scope FROM {keys} WHERE workflow_id IN [ids] AND scope >= :dispatch_scopes"
@@ -82,10 +87,10 @@ def candidates(tx: Transaction, status: str, after: int, limit: int) -> list[Can
 
 
 def remove(tx: Transaction, ids: Sequence[int], cutoff: int) -> int:
-    """Spares a workflow that is awaited, has an unfinished parent, or has work or cleanup left."""
+    """Spares a workflow that another one still needs, or that has work or cleanup left."""
     # Lock, then read the links, as `transition.close` does: a new waiter is seen, or finds it gone.
     parents: dict[int, int | None] = dict(tx.rows(_LOCK, ids=ids, cutoff=cutoff))
-    needed = [tx.run(sql, ids=parents) for sql in (_AWAITED, _INSTRUCTED)]
+    needed = [tx.run(sql, ids=parents) for sql in (_AWAITED, _INSTRUCTED, _ON_THE_WAY_DOWN)]
     unfinished = {row[0] for row in tx.rows(_UNFINISHED, ids={each for each in parents.values() if each})}
     spared = {row[0] for query in needed for row in query.rows}
     doomed = [id_ for id_, parent in parents.items() if id_ not in spared and parent not in unfinished]

@@ -52,7 +52,9 @@ class Workflow(msgspec.Struct, omit_defaults=True, kw_only=True):
     idempotency_key: str | None = None
     parent_id: int | None = None
     ancestors: list[int] = []  # Its parent first.
-    owners: int = 0  # So many of them have it as a part of a step, or as a part of such a part.
+    owned_depth: int = (
+        0  # How many of those it reaches by going up from a part of a step to that step's workflow.
+    )
     forked_from: int | None = None
 
     position: int = 0
@@ -65,6 +67,8 @@ class Workflow(msgspec.Struct, omit_defaults=True, kw_only=True):
     error: Failure | None = None
     failures: int = 0
     retries: int = 0
+    # A child of its open step was cancelled with work that nothing undoes, and a new one would repeat that.
+    unrepeatable: bool = False
 
     cleanup: Cleanup | None = None
     compensations_left: int | None = None  # None until compensation has begun.
@@ -80,6 +84,8 @@ class Workflow(msgspec.Struct, omit_defaults=True, kw_only=True):
     loops: dict[int, tuple[int, int]] = {}  # A repeat's position: its target, and the passes so far.
     groups: dict[str, tuple[int, int, int, int]] = {}  # The parent, first id, last id and size.
     written: KeyList | None = None  # Kept only by a child, for its parent.
+    # The keys written since a wait first stored other workflows' states, here or in a relative.
+    since_results: KeyList | None = None
     payload_keys: KeyList = []  # These two are kept only for pruning.
     recent_keys: list[KeyList] = []
 

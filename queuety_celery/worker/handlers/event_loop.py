@@ -26,6 +26,8 @@ log = logging.getLogger("queuety_celery")
 _ALARM_HEAD_START = 0.02
 # How long an attempt waits for its turn on a loop. Leaving parts it from its clients, so this is generous.
 _PATIENCE_SECONDS = 3.0
+# A block may be the doing of an attempt that is still running, and is only slow.
+_PATIENCE_BEHIND_AN_ATTEMPT = 30.0
 # A loop that turns this often is not blocked.
 _TICK_SECONDS = 0.05
 
@@ -58,6 +60,7 @@ class _Loop:
         self._lock = threading.Lock()
         self._trusted = threading.Event()
         self._trusted.set()
+        self._outcomes: set[Future[Outcome]] = set()  # Of the attempts that have come here and not ended.
         self._answer_by = math.inf  # While it is not trusted: from when it counts as blocked.
         threading.Thread(target=self._serve, name="queuety-asyncio", daemon=True).start()
 
@@ -66,10 +69,10 @@ class _Loop:
         began = time.monotonic()
         if began >= deadline:
             raise Overran
-        patience = min(max((deadline - began) / 2, _TICK_SECONDS), _PATIENCE_SECONDS)
+        half = max((deadline - began) / 2, _TICK_SECONDS)
 
         def leave_at() -> float:
-            return min(began + patience, self._answer_by)
+            return min(began + min(half, self._patience), self._answer_by)
 
         if not self._trusted.wait(_seconds_until(leave_at())):
             return None
@@ -78,20 +81,27 @@ class _Loop:
         # The task inherits this thread's context, and with it current_step().
         task = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
         try:
+            self._outcomes.add(outcome)
             while not (outcome.running() or outcome.done()):
                 wait([outcome], _TICK_SECONDS)
                 if time.monotonic() >= leave_at() and outcome.cancel():
-                    self._doubt(_PATIENCE_SECONDS - patience)
+                    self._doubt(began + self._patience - time.monotonic())
                     return None
             return outcome.result(_seconds_until(deadline + _ALARM_HEAD_START))
         except TimeoutError:
             raise Overran from None
         finally:
+            self._outcomes.discard(outcome)
             if not outcome.done():
                 blocks_the_loop = coroutine.cr_running
                 outcome.cancel()
                 task.cancel()
-                self._doubt(0 if blocks_the_loop else patience)
+                self._doubt(0 if blocks_the_loop else min(half, _PATIENCE_SECONDS))
+
+    @property
+    def _patience(self) -> float:
+        running = any(each.running() for each in list(self._outcomes))
+        return _PATIENCE_BEHIND_AN_ATTEMPT if running else _PATIENCE_SECONDS
 
     def _doubt(self, seconds: float) -> None:
         """Start no more attempts here until the loop has answered. After `seconds`, none waits for that."""

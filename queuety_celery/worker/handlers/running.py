@@ -45,7 +45,7 @@ class Running:
     @property
     def in_branch(self) -> bool:
         """Whether the workflow is a part of another, which goes on when it ends."""
-        return self.snapshot.workflow.owners > 0
+        return self.snapshot.workflow.owned_depth > 0
 
     @property
     def last_attempt(self) -> bool:

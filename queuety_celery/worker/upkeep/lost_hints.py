@@ -41,10 +41,10 @@ class LostHints:
         for queue in sorted(overdue | under_way.keys()):
             with phase.isolating(f"the queue {queue!r}"):
                 if queue not in overdue:
-                    self._database.transact(partial(markers.end_series, queue=queue, begun_by=now))
+                    phase.transact(partial(markers.end_series, queue=queue, begun_by=now))
                     continue
                 if due := self._is_due(under_way.get(queue), now):
-                    self._database.transact(partial(markers.add, queue=queue, at=now))
+                    phase.transact(partial(markers.add, queue=queue, at=now))
                 self._send_marker(queue, now, not due)
 
     def marker_arrived(self, queue: str, sent_at: int) -> int:

@@ -78,7 +78,7 @@ class Reconciler:
             partial(due_jobs.abandoned, dead_owner=dead_owner, limit=_TIMERS_PER_PASS)
         ):
             with phase.isolating(f"workflow {job.workflow_id}"):
-                if not self._database.transact(partial(calls.take_back, job=job, dead_owner=dead_owner)):
+                if not phase.transact(partial(calls.take_back, job=job, dead_owner=dead_owner)):
                     freed = False
                 elif job.slot >= CALL:
                     log.warning(
@@ -90,7 +90,7 @@ class Reconciler:
     def _tend_limits(self, phase: Phase) -> None:
         for name in self._database.read(lambda tx: {*limits.with_waiters(tx), *limits.idle(tx, _BATCH)}):
             with phase.isolating(f"the limit {name}"):
-                self._database.transact(partial(_tend, name=name))
+                phase.transact(partial(_tend, name=name))
 
     def _hint_timers(self, phase: Phase) -> None:
         now, lanes = self._database.read(lambda tx: (tx.now, due_jobs.lanes(tx)))

@@ -149,9 +149,9 @@ def _update_records(tables: _Tables) -> None:
         row = tables.run("SELECT parent_id, record FROM {workflows} WHERE id = :id", id=workflow_id).first()
         if not (row and row.parent_id):
             return [], 0
-        ancestors, owners = lineage(row.parent_id)
+        ancestors, depth = lineage(row.parent_id)
         # In version 0001, only a child that is part of a step keeps what it has `written`.
-        return [row.parent_id, *ancestors], owners + 1 if "written" in _parse(row.record) else 0
+        return [row.parent_id, *ancestors], depth + 1 if "written" in _parse(row.record) else 0
 
     asking_steps = functools.cache(functools.partial(_asking_steps, tables))
     after = 0
@@ -166,7 +166,7 @@ def _update_records(tables: _Tables) -> None:
             if "definition" not in (record := _parse(stored)):
                 continue
             if record.get("parent_id"):
-                record["ancestors"], record["owners"] = lineage(after)
+                record["ancestors"], record["owned_depth"] = lineage(after)
             if (steps := asking_steps(record["definition"])) and "asked" not in record:
                 _name_question(tables, after, record, steps)
             if (updated := json.dumps(record, separators=(",", ":"))) != stored:
