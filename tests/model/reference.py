@@ -148,7 +148,8 @@ class Run:
         if role == "undo":
             assert self.compensates
             if self.outcome == "cancelled" and not self.undoing:
-                assert all(child.outcome for child in self.children.values()), "a child is still running"
+                awaited = (child for child in self.children.values() if not child.is_dropped)
+                assert all(child.outcome for child in awaited), "a child is still running"
             self.to_undo, self.undoing = self.left_to_undo(state), True
             assert [(context.name, state)] == self.to_undo[-1:]
             return
