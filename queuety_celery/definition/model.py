@@ -18,6 +18,7 @@ import msgspec
 from .. import codec
 from . import checks
 from .options import ForEachMode, Options, WaitMode
+from .uses import HandlerUses
 
 END: Final = "__end__"
 JUST_END: Final = {"_next_step": END}  # Returned in place of a result, so no `result_key` stores it.
@@ -291,11 +292,6 @@ class Budget(Description, frozen=True):
     must_complete_within: float | None = None
 
 
-class HandlerUse(NamedTuple):
-    ref: HandlerRef
-    definition: Definition
-
-
 class Stored(NamedTuple):
     hash: str
     text: str
@@ -341,35 +337,8 @@ class Definition(Description, frozen=True, dict=True, tag_field="kind", tag="wor
         return tuple(child for step in self.steps if isinstance(step, FanOut) for child in step.children())
 
     @cached_property
-    def handlers(self) -> list[HandlerUse]:
-        """Those of its steps, and of the children that are part of one."""
-        own = (HandlerUse(ref, self) for step in self.steps for ref in step.handlers)
-        return _distinct([*own, *(use for child in self.owned_children for use in child.handlers)])
-
-    @cached_property
-    def cancel_handlers(self) -> list[HandlerUse]:
-        """Those that a cancel may run, here or in any child."""
-        refs = *(step.compensation for step in self.steps), self.on_cancel
-        below = (use for child in self.children() for use in child.cancel_handlers)
-        return _distinct([*(HandlerUse(ref, self) for ref in refs if ref), *below])
-
-    def next_handlers(self, position: int) -> list[HandlerUse]:
-        """Those that may be the first to run, here or in a child, from the step at `position` on."""
-        if (found := self._next_handlers.get(position)) is not None:
-            return found
-        found, reached = [], [position]
-        for each in reached:
-            for step in self.steps[each : each + 1]:
-                found += (HandlerUse(ref, self) for ref in step.handlers)
-                found += (use for child in step.children() for use in child.next_handlers(0))
-                if step.children() or not step.handlers:
-                    jumps = (self.positions[name] for name in step.jumps().values() if name)
-                    reached += {each + step.falls_through, *jumps}.difference(reached)
-        return self._next_handlers.setdefault(position, _distinct(found))
-
-    @cached_property
-    def _next_handlers(self) -> dict[int, list[HandlerUse]]:
-        return {}
+    def uses(self) -> HandlerUses:
+        return HandlerUses(self)
 
     @cached_property
     def depth(self) -> int:
@@ -412,11 +381,6 @@ class UnreadableDefinition(Definition, frozen=True, kw_only=True, tag="unreadabl
 
     problem: str
     newer: bool = False  # A newer release has stored it, and so can read it.
-
-
-def _distinct(uses: list[HandlerUse]) -> list[HandlerUse]:
-    """One use for each set of options: a canvas may call one task thousands of times."""
-    return list({(use.ref.name, use.ref.options, use.definition.defaults): use for use in uses}.values())
 
 
 def _map_bound(node: Any, swap: Callable[[str], str]) -> Any:

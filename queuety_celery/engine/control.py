@@ -86,9 +86,8 @@ CANCEL = Command(
 def apply_command(transition: Transition, role: Role) -> None:
     """Do what a parent has asked for, if that still makes sense."""
     workflow, command = transition.workflow, RETRY if role is Role.RETRY else CANCEL
-    if command.applies_to(workflow.status, workflow.cleanup) or (
-        role is Role.DROP and _came_late(transition)
-    ):
+    unwanted = role is Role.DROP and _came_late(transition)
+    if unwanted or command.applies_to(workflow.status, workflow.cleanup):
         with suppress(InvalidTransition):
             command.carry_out(transition)
     if role is Role.CANCEL_ALL:

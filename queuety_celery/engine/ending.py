@@ -41,10 +41,8 @@ def end(transition: Transition, outcome: WorkflowStatus, failure: Failure | None
     if not isinstance(definition, UnreadableDefinition):
         return wind_down(transition)
     # There may be steps to undo. As a failed cleanup this is seen, and a retry goes on with it.
-    workflow.cleanup, workflow.cleanup_error = (
-        "failed",
-        Failure(ConfigurationError.__name__, definition.problem),
-    )
+    workflow.cleanup = "failed"
+    workflow.cleanup_error = Failure(ConfigurationError.__name__, definition.problem)
     return transition.wake(Role.RETRY) if definition.newer else None
 
 

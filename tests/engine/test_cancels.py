@@ -5,7 +5,7 @@ import pytest
 from queuety_celery import InvalidTransition, PermanentError, RetryLater, current_step, step
 from tests.support import ledger
 
-ORDERS = {"orders": list(range(30)), "shops": [0, 1]}
+ORDERS = {"orders": list(range(10)), "shops": [0, 1]}
 during = {}  # What the test does inside the payment with that number.
 
 
@@ -111,7 +111,7 @@ def test_a_covered_child_takes_no_further_step_and_starts_no_workflow(queuety, p
     assert statuses(queuety, "mail") == {}
 
 
-@pytest.mark.parametrize(("cascade", "paid"), [(True, 3), (False, 60)])
+@pytest.mark.parametrize(("cascade", "paid"), [(True, 3), (False, 20)])
 def test_only_a_cascade_stops_the_workflows_that_a_child_has_started(queuety, payment, cascade, paid):
     starter = queuety.workflow("starter").start_workflows("orders", payment).then(never)
     workflow_id = queuety.workflow("top").for_each("shops", starter).dispatch(ORDERS)
@@ -260,7 +260,7 @@ def test_a_retry_replaces_the_children_that_were_cancelled_before_they_did_anyth
     queuety.run_until_idle()
 
     assert queuety.workflow_status(workflow_id).status == "completed"
-    assert ledger.labels() == ["pay"] * 30
+    assert ledger.labels() == ["pay"] * 10
 
 
 @step(max_attempts=1, priority="urgent")

@@ -52,9 +52,7 @@ class Workflow(msgspec.Struct, omit_defaults=True, kw_only=True):
     idempotency_key: str | None = None
     parent_id: int | None = None
     ancestors: list[int] = []  # Its parent first.
-    owned_depth: int = (
-        0  # How many of those it reaches by going up from a part of a step to that step's workflow.
-    )
+    owned_depth: int = 0  # How many of its nearest ancestors own it, as a part of a step or of such a part.
     forked_from: int | None = None
 
     position: int = 0

@@ -8,6 +8,7 @@ before it can change or misread anything.
 import functools
 import json
 import secrets
+import time
 from collections import Counter
 from typing import Any
 
@@ -16,7 +17,6 @@ from sqlalchemy import BigInteger, Boolean, Column, Integer, inspect, text
 
 from queuety_celery.errors import ConfigurationError
 from queuety_celery.store.columns import NAME, PAYLOAD, TABLE_OPTIONS, Word
-from queuety_celery.store.db.sql import Dialect, Sql, unpack
 
 revision = "0002"
 down_revision = "0001"
@@ -35,6 +35,12 @@ _RENAMED = {
 _IDS_AT_A_TIME = 5_000
 _WAKE_SLOTS = 2**52  # Cancels shared these with wake jobs, and now lie below them.
 _ANSWERS = {"approved", "rejected", "input"}
+_CLAUSES = {  # On MySQL, and on SQLite. The package's own may change after this migration is released.
+    "insert_new": ("INSERT IGNORE", "INSERT OR IGNORE"),
+    "now": ("TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))", ":now"),
+    "server_identity": ("CONCAT(@@server_id /*!80000 , ' ', @@server_uuid */)", "''"),
+}
+_UNPACK = str.maketrans("\x01\x02\x03", "\"\\'")  # A large payload has control characters for these three.
 
 
 def upgrade(prefix: str) -> None:
@@ -62,7 +68,6 @@ def upgrade(prefix: str) -> None:
     tables.create("compatible", _key("version", Word(32)))
     tables.add_columns("signals", Column("question", Word(16)), _counter("unlocked", Boolean))
     tables.add_index("signals", "by_unlocked", "workflow_id", "name", "unlocked", "id")
-    _update_records(tables)
     tables.add_columns(
         "reconciler",
         _counter("unended", Integer),
@@ -76,6 +81,7 @@ def upgrade(prefix: str) -> None:
     )
     tables.create("server", _key("id", Integer), Column("identity", Word(64), nullable=False))
     tables.run("{insert_new} INTO {server} (id, identity) VALUES (1, {server_identity})")
+    _update_records(tables)
     _move_large_values(tables)
     _catch_up_leased_steps(tables)
     tables.run(f"""
@@ -94,10 +100,13 @@ class _Tables:
         self._prefix = prefix
         self._connection = op.get_bind()
         self.sqlite = self._connection.dialect.name == "sqlite"
-        self._dialect = Dialect(sqlite=self.sqlite, prefix=prefix)
+
+    def __getitem__(self, name: str) -> str:
+        """What `{name}` stands for in a statement: a clause, or else a table."""
+        return _CLAUSES[name][self.sqlite] if name in _CLAUSES else f"`{self._prefix}{name}`"
 
     def run(self, statement: str, **parameters: Any) -> Any:
-        return self._connection.exec_driver_sql(*self._dialect.bind(Sql(statement), parameters))
+        return self._connection.execute(text(statement.format_map(self)), parameters)
 
     def checkpoint(self) -> None:
         """Keep the work so far. On SQLite the whole migration is one transaction."""
@@ -132,7 +141,8 @@ def _counter(name: str, kind: Any) -> Column[Any]:
 
 def _refuse_live_leases(tables: _Tables) -> None:
     if live := tables.run(
-        "SELECT COUNT(*) FROM {jobs} WHERE phase = 'leased' AND lease_until > {now}"
+        "SELECT COUNT(*) FROM {jobs} WHERE phase = 'leased' AND lease_until > {now}",
+        now=time.time_ns() // 1000,
     ).scalar():
         raise ConfigurationError(
             f"Workers still hold live leases on {live:,} jobs, and could not commit them afterwards. "
@@ -177,7 +187,7 @@ def _update_records(tables: _Tables) -> None:
 def _parse(stored: str | None) -> dict[str, Any]:
     """Empty for a missing or damaged row. Its workflow cannot run, and must not stop the migration."""
     try:
-        return dict(json.loads(unpack(stored or "")))
+        return dict(json.loads((stored or "").translate(_UNPACK)))
     except (ValueError, TypeError):
         return {}
 
@@ -195,14 +205,13 @@ def _asking_steps(tables: _Tables, digest: str) -> dict[int, Any]:
 def _name_question(tables: _Tables, workflow_id: int, record: dict[str, Any], steps: dict[int, Any]) -> None:
     events = tables.run(
         """
-        SELECT position, event FROM {history} WHERE workflow_id = :id AND position IN [positions]
+        SELECT position, event FROM {history} WHERE workflow_id = :id
           AND event IN ('waiting', 'step_completed', 'failed') ORDER BY id
         """,
         id=workflow_id,
-        positions=steps,
     )
     asked, waited = Counter[int](), False
-    for position, event in events.all():
+    for position, event in (row for row in events.all() if row.position in steps):
         asked[position] += not waited  # A question that was answered early ends without having waited.
         waited = event == "waiting"
     if not asked:
