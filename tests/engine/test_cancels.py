@@ -86,12 +86,20 @@ def test_a_cancel_stops_the_payments_and_the_running_one_sees_it_and_is_refunded
     assert (status.status, status.cleanup) == ("cancelled", "done")
 
 
+@step
+def pay_later(state):
+    if not ledger.count("put off", current_step().workflow_id):
+        ledger.record("put off")
+        raise RetryLater(60)
+    pay(state)
+
+
 @SHAPES
 def test_a_cancel_while_no_worker_runs_lets_no_payment_start(queuety, shape):
-    payment = queuety.workflow("payment").delay(60).then(pay)
+    payment = queuety.workflow("payment").then(pay_later)
     workflow_id = nested(queuety, payment, shape).dispatch(ORDERS)
     queuety.run_until_idle()
-    pass_a_minute(queuety)  # The timers are due, and so ahead of the cancels.
+    pass_a_minute(queuety)  # The payments are due, and so ahead of the cancels.
 
     queuety.cancel_workflow(workflow_id)
     queuety.run_until_idle()

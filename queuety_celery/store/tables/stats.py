@@ -22,11 +22,12 @@ _LEFT_FOR_OTHERS = Sql("""
     WHERE phase = :phase AND queue = :queue AND priority = :priority AND due_at <= {now} + :horizon
       AND reason = 'handler' LIMIT 20
 """)
-# As text, since a JSON function would fail on a damaged record.
+# The record is read as text, since a JSON function would fail on a damaged one.
 _ONE_OF_EACH_DEFINITION = Sql("""
-    SELECT MAX(id) FROM {workflows} {by_status}
-    WHERE status IN ('running', 'paused', 'waiting_for_signal', 'waiting_for_workflows')
-    GROUP BY SUBSTR(record, INSTR(record, :field) + LENGTH(:field), 64) LIMIT 1000
+    SELECT MAX(id) FROM (
+        SELECT id, SUBSTR(record, INSTR(record, :field) + LENGTH(:field), 64) hash FROM {workflows} {by_status}
+        WHERE status IN ('running', 'paused', 'waiting_for_signal', 'waiting_for_workflows') LIMIT 100000
+    ) unfinished GROUP BY hash LIMIT 1000
 """)
 _FAILED_CLEANUPS = Sql(
     "SELECT id FROM {workflows} {by_status} WHERE status IN ('failed', 'cancelled') AND cleanup = 'failed'"
@@ -61,7 +62,7 @@ def left_for_other_workers(tx: Transaction, horizon: int) -> set[int]:
 
 
 def one_of_each_definition(tx: Transaction) -> set[int]:
-    """For each definition that is in use, its newest unfinished workflow."""
+    """An unfinished workflow of each definition. It looks at only so many, to answer within a second."""
     return {row[0] for row in tx.rows(_ONE_OF_EACH_DEFINITION, field='"definition":"')}
 
 
