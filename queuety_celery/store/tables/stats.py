@@ -25,7 +25,8 @@ _LEFT_FOR_OTHERS = Sql("""
 # The record is read as text, since a JSON function would fail on a damaged one.
 _ONE_OF_EACH_DEFINITION = Sql("""
     SELECT MAX(id) FROM (
-        SELECT id, SUBSTR(record, INSTR(record, :field) + LENGTH(:field), 64) hash FROM {workflows} {by_status}
+        SELECT id, SUBSTR(record, INSTR(record, :field) + LENGTH(:field), 64) hash
+        FROM {workflows} {by_status}
         WHERE status IN ('running', 'paused', 'waiting_for_signal', 'waiting_for_workflows') LIMIT 100000
     ) unfinished GROUP BY hash LIMIT 1000
 """)
