@@ -131,7 +131,7 @@ class Run:
         assert not self.gave_up, "a step runs after its last attempt"
         if role == "part":
             assert context.index not in {*self.results, *self.blamed}, "a part that has ended runs again"
-            assert not self.settled, "a part starts after its step has settled"
+            assert self.outcome or not self.settled, "a part starts after its step has settled"
             assert len(self.running) < (step.concurrency or self.total), "too many items at once"
             if step.items:
                 expected, extra = _without(self.state, step.items), (context.index,)

@@ -61,7 +61,8 @@ class Tls:
         """What the URL asks for, and the URL without those options."""
         wishes: set[tuple[str, bool]] = set()
         values: dict[str, str] = {}
-        for name, given in url.normalized_query.items():
+        for name, one_or_more in url.query.items():  # `normalized_query` raises in SQLAlchemy 2.0.0.
+            given = (one_or_more,) if isinstance(one_or_more, str) else one_or_more
             if choices := _SWITCHES.get(_bare(name)):
                 for value in given:
                     if _bare(value) not in choices:
