@@ -2,12 +2,11 @@
 
 import builtins
 import re
-from collections.abc import Iterator
 from typing import Any, cast
 
 from celery.exceptions import TaskPredicate
 
-from .. import errors
+from .. import codec, errors
 from ..errors import Failure
 
 
@@ -16,7 +15,7 @@ def rebuild(failure: Failure) -> Exception:
     traceback = re.sub(r"\n +\| ", "\n", f"\n{failure.traceback}")  # A group's members have a margin.
     loaded = (
         cls
-        for cls in _descendants(Exception)
+        for cls in codec.descendants(Exception)
         if cls.__name__ == failure.type and f"\n{cls.__module__}.{cls.__qualname__}" in traceback
     )
     cls = next(loaded, getattr(builtins, failure.type, getattr(errors, failure.type, None)))
@@ -27,10 +26,3 @@ def rebuild(failure: Failure) -> Exception:
     error: Exception = cast(Any, cls).__new__(cls)
     error.args = (failure.message,)
     return error
-
-
-def _descendants(cls: type) -> Iterator[type]:
-    subclass: type
-    for subclass in type.__subclasses__(cls):
-        yield subclass
-        yield from _descendants(subclass)

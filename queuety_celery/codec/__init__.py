@@ -5,7 +5,7 @@ type tag for whatever JSON lacks. The engine moves that form around untouched; `
 own copy.
 """
 
-from .classes import qualified_name
+from .classes import descendants, qualified_name
 from .display import describe, displayable, parse_typed
 from .equality import equal
 from .reading import MISSING, Unreadable, at_path, comparable, preview, restore, revive
@@ -20,6 +20,7 @@ __all__ = [
     "at_path",
     "combined",
     "comparable",
+    "descendants",
     "describe",
     "digest",
     "displayable",

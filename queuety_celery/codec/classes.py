@@ -31,16 +31,16 @@ def find(name: str) -> type | None:
         return found
     # An enum that a function made, or that goes by another name in its module: take the newest.
     leaf = path.rpartition(".")[2]
-    return next(
-        (kind for kind in _newest_first(Enum) if kind.__name__ == leaf and name_of(kind) == name), None
-    )
+    named = [kind for kind in descendants(Enum) if kind.__name__ == leaf and name_of(kind) == name]
+    return named[-1] if named else None
 
 
-def _newest_first(base: type) -> Iterator[type]:
-    subclasses: list[type] = base.__subclasses__()
-    for kind in reversed(subclasses):
+def descendants(base: type) -> Iterator[type]:
+    """The loaded classes that derive from `base`. Siblings come oldest first."""
+    kind: type
+    for kind in type.__subclasses__(base):
         yield kind
-        yield from _newest_first(kind)
+        yield from descendants(kind)
 
 
 @cache

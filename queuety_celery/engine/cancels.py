@@ -31,7 +31,7 @@ class PendingCancels:
         if not self._children:
             return set()
         self._tx.flush()
-        pending, linked = set(self._jobs.rows), set(self._links.rows)
+        pending, linked = set(self._jobs.rows), {row[:2] for row in self._links.rows}
         return {each.id for each in self._children.values() if pending and _is_covered(each, pending, linked)}
 
 

@@ -42,29 +42,41 @@ class Definitions:
         key = workflow.uid if workflow.bound else workflow.definition
         if definition := self._parsed.get(key):
             return definition
+        definition = self._read(tx, workflow)
+        if not isinstance(definition, UnreadableDefinition):
+            if len(self._parsed) >= 1024:
+                self._parsed.clear()
+            self._parsed[key] = definition
+        elif strict:
+            raise ConfigurationError(definition.problem)
+        return definition
 
+    def _read(self, tx: Transaction, workflow: Workflow) -> Definition:
         def document(reader: Transaction) -> Row | None:
             return reader.row(_DOCUMENT, hash=workflow.definition)
 
-        newer, problem = False, "is missing from the database. Restore it, or dispatch the same one again."
         # A caller's REPEATABLE READ snapshot may be older than the definition of its own workflow.
-        if row := document(tx) or self._database.read(document):
-            bound = constants.bound(tx, workflow.id) if workflow.bound else None
-            try:
-                if bound or not workflow.bound:
-                    return _remember(self._parsed, key, Definition.parse(unpack(row[0]), bound))
-            except msgspec.ValidationError as error:
-                newer = True
-                problem = f"uses a feature that this release does not have ({error}). Upgrade this process."
-            except (ValueError, StopIteration):
-                problem = "is damaged. Restore it, or delete its row and dispatch the same one again."
-        problem = f"The definition of workflow {workflow.id} {problem}"
-        if strict:
-            raise ConfigurationError(problem)
-        name, queue = (text and text.decode() for text in tx.rows(_NAME_AND_QUEUE, id=workflow.id)[0])
-        return UnreadableDefinition(
-            name=name, defaults=Options(queue=queue or None), problem=problem, newer=newer
-        )
+        row = document(tx) or self._database.read(document)
+        bound = constants.bound(tx, workflow.id) if row and workflow.bound else None
+        if not row or (workflow.bound and not bound):
+            problem = "is missing from the database. Restore it, or dispatch the same one again."
+            return _unreadable(tx, workflow.id, problem)
+        try:
+            return Definition.parse(unpack(row[0]), bound)
+        except msgspec.ValidationError as error:
+            problem = f"uses a feature that this release does not have ({error}). Upgrade this process."
+            return _unreadable(tx, workflow.id, problem, newer=True)
+        except (ValueError, StopIteration):
+            problem = "is damaged. Restore it, or delete its row and dispatch the same one again."
+            return _unreadable(tx, workflow.id, problem)
+
+
+def _unreadable(tx: Transaction, workflow_id: int, problem: str, *, newer: bool = False) -> Definition:
+    name, queue = (text and text.decode() for text in tx.rows(_NAME_AND_QUEUE, id=workflow_id)[0])
+    problem = f"The definition of workflow {workflow_id} {problem}"
+    return UnreadableDefinition(
+        name=name, defaults=Options(queue=queue or None), problem=problem, newer=newer
+    )
 
 
 def storing(definition: Definition, work: Callable[[Transaction], T], tx: Transaction) -> T:
@@ -82,10 +94,3 @@ def storing(definition: Definition, work: Callable[[Transaction], T], tx: Transa
 def insert(tx: Transaction, definition: Definition) -> None:
     for digest, member in sorted(definition.family.items()):
         tx.run(_INSERT, hash=digest, body=pack(member.stored.text))
-
-
-def _remember(cache: dict[str, T], key: str, value: T) -> T:
-    if len(cache) >= 1024:
-        cache.clear()
-    cache[key] = value
-    return value

@@ -25,7 +25,6 @@ _UPDATE = Sql("""
 _CLEAR = Sql("DELETE FROM {links} WHERE workflow_id = :workflow_id")
 _DELETE = Sql(_CLEAR.text + " AND target_id = :target_id")
 _ANY_OPEN = Sql("SELECT 1 FROM {links} WHERE workflow_id = :workflow_id AND seen IS NULL LIMIT 1")
-_TO = Sql("SELECT target_id, workflow_id FROM {links} WHERE target_id IN [ids]")
 _WAITERS = Sql("SELECT target_id, workflow_id, queue, priority FROM {links} WHERE target_id IN [ids]")
 
 
@@ -64,8 +63,8 @@ def clear(tx: Transaction, workflow_id: int) -> None:
 
 
 def read_to(tx: Transaction, target_ids: Iterable[int]) -> Statement:
-    """Its rows are (target, waiter)."""
-    return tx.run(_TO, ids=target_ids)
+    """Each of its rows begins with a link's target and its waiter."""
+    return tx.run(_WAITERS, ids=target_ids)
 
 
 def waiters(tx: Transaction, target_ids: Iterable[int]) -> Iterator[tuple[int, int, str, int]]:
